@@ -1,0 +1,35 @@
+"""Update rules for the routing bias: pure torch, no Megatron, no I/O.
+
+balancer = IDBalancer(ki=6e-3, kd=6e-3)
+state = balancer.init(torch.zeros(layers, experts))
+state = balancer.update(state, counts)  # once per optimizer step
+"""
+
+from megatron_patches.balancers.base import Balancer
+from megatron_patches.balancers.id import IDBalancer
+from megatron_patches.balancers.quantile import QuantileBalancer
+from megatron_patches.balancers.sign import SignBalancer
+from megatron_patches.balancers.static import AuxLossBalancer, FrozenBalancer, NoBalancer
+
+BALANCERS: dict[str, type[Balancer]] = {
+    rule.name: rule
+    for rule in (
+        IDBalancer,
+        SignBalancer,
+        QuantileBalancer,
+        AuxLossBalancer,
+        FrozenBalancer,
+        NoBalancer,
+    )
+}
+
+__all__ = [
+    "BALANCERS",
+    "AuxLossBalancer",
+    "Balancer",
+    "FrozenBalancer",
+    "IDBalancer",
+    "NoBalancer",
+    "QuantileBalancer",
+    "SignBalancer",
+]

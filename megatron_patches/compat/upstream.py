@@ -1,0 +1,58 @@
+"""Faults of megatron-core 0.21.0, and places where it has no extension point."""
+
+import functools
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from megatron_patches.compat.patch import around
+
+
+@functools.cache
+def skip_compiling_prebuilt_helpers() -> None:
+    """Megatron runs `make` for its data set helpers. The wheel has them prebuilt, and no Makefile."""
+    from megatron.core.datasets import utils
+
+    @around(utils, "compile_helpers")
+    def compile_if_missing(original: Callable[[], None]) -> None:
+        if find_spec("megatron.core.datasets.helpers_cpp") is None:
+            original()
+
+
+@functools.cache
+def send_all_streams_between_stages(streams: int) -> None:
+    """Pipeline stages expect tensors of the hidden size; the gated residual sends all of its streams."""
+    from megatron.core.pipeline_parallel import schedules
+
+    @around(schedules, "_get_pipeline_hidden_size", "config")
+    def widened(original: Callable[[Any], int], config: Any) -> int:
+        return streams * original(config)
+
+
+def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) -> None:
+    """Let `review(request, directory)` edit or refuse what Megatron is about to read from a checkpoint.
+
+    Megatron either fails on any entry that a checkpoint lacks or skips them all, weights and
+    optimizer state included, and no callback runs between building a model and loading it.
+    """
+    from megatron.core import dist_checkpointing
+
+    @around(dist_checkpointing, "load", "sharded_state_dict", "checkpoint_dir")
+    def reviewed(original: Callable[..., Any], request: Any, directory: str, *args: Any, **kwargs: Any) -> Any:
+        review(request, directory)
+        return original(request, directory, *args, **kwargs)
+
+
+def add_callback_to_pretrain(callback: Any) -> None:
+    """For `idbal wrap`: a script that we may not edit calls `pretrain` without our callback."""
+    import megatron.training
+    from megatron.training import training
+    from megatron.training.callbacks import normalize_callbacks
+
+    @around(training, "pretrain", "cfg_container")
+    def with_callback(original: Callable[..., Any], *args: Any, callbacks: Any = None, **kwargs: Any) -> Any:
+        manager = normalize_callbacks(callbacks)
+        manager.add(callback)
+        return original(*args, callbacks=manager, **kwargs)
+
+    megatron.training.pretrain = training.pretrain

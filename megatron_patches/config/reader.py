@@ -1,0 +1,139 @@
+"""Read YAML into one plain mapping: presets, `extends` and command-line overrides."""
+
+import io
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megatron_patches.errors import UserError, unknown
+
+PRESET_DIR = Path(__file__).parent.parent / "configs"
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_NODES = 50_000  # with aliases expanded
+MAX_FILES = 64  # read through `extends`
+
+Tree = dict[str, Any]
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PRESET_DIR.rglob("*.yaml"))}
+
+
+def canonical(name: object) -> str:
+    """Keys and choices ignore letter case, and a dash is an underscore."""
+    return str(name).strip().lower().lstrip("-").replace("-", "_")
+
+
+def read_tree(source: str | Path, overrides: Iterable[str] = ()) -> Tree:
+    """The file or preset `source` with all that it extends, then the overrides."""
+    return apply_overrides(_read_file(locate(str(source), Path()), (), []), overrides)
+
+
+def apply_overrides(tree: Tree, overrides: Iterable[str]) -> Tree:
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"The override '{key[:40]}' is not of the form key=value, as in balancer.kd=0.")
+        # Only lists, mappings and null need YAML. Other text is converted by the setting that takes
+        # it, so a name such as `007`, `no` or `run #1` stays as typed.
+        structured = text.lstrip().startswith(("[", "{")) or text.lower() in ("", "null")
+        value: Any = _parse(f"value: {text}".encode(), key)["value"] if structured else text
+        for part in reversed(key.split(".", MAX_DEPTH)):
+            value = {part: value}
+        tree = merge(tree, _normalise(value, f"the override of {key}"))
+    return tree
+
+
+def merge(base: Tree, update: Tree) -> Tree:
+    """`update` over `base`. Later keys come last, and another balancer starts from its own defaults."""
+    merged = dict(base)
+    for key, value in update.items():
+        old = merged.pop(key, None)
+        if key == "balancer":
+            value = value if isinstance(value, dict) else {"name": "none" if value is None else value}
+            if old and "name" in value and canonical(value["name"]) != canonical(old.get("name", "id")):
+                old = None
+        merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return merged
+
+
+def locate(name: str, beside: Path, exclude: Path | None = None) -> Path:
+    """A file relative to `beside`, or else a preset. `exclude` lets tiny.yaml extend the preset `tiny`."""
+    for path in (beside / Path(name).expanduser(), beside / f"{name}.yaml"):
+        if path.is_file() and (path.resolve() != exclude or path.name == Path(name).name):
+            return path.resolve()
+    shipped = {canonical(stem): path for stem, path in presets().items()}
+    if canonical(name) in shipped:
+        return shipped[canonical(name)].resolve()
+    if "/" in name or name.lower().endswith((".yaml", ".yml")):
+        raise UserError(f"The config file {beside / name} does not exist.")
+    raise unknown("preset", name, presets())
+
+
+def _read_file(path: Path, chain: tuple[Path, ...], opened: list[Path]) -> Tree:
+    if path in chain:
+        raise UserError("'extends' forms a cycle: " + " -> ".join(p.name for p in (*chain, path)))
+    opened.append(path)
+    if len(opened) > MAX_FILES:
+        raise UserError(f"'extends' reads more than {MAX_FILES} files.")
+    with path.open("rb") as file:
+        own = _normalise(_parse(file.read(MAX_BYTES + 1), str(path)), str(path))
+    parents = own.pop("extends", None) or []
+    tree: Tree = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise UserError(f"{path}: 'extends' takes a preset name, a path, or a list of them.")
+        tree = merge(tree, _read_file(locate(parent, path.parent, path), (*chain, path), opened))
+    return merge(tree, own)
+
+
+def _parse(data: bytes, where: str) -> Tree:
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{where} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    try:
+        _check_limits(data, where)
+        tree = OmegaConf.to_container(OmegaConf.load(io.BytesIO(data), max_yaml_expanded_nodes=MAX_NODES))
+    except yaml.MarkedYAMLError as error:
+        # Without the parser's excerpt of the line, which could hold a secret.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line}: {str(error.problem).split('. See ')[0]}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError, ValueError) as error:
+        if isinstance(error, UserError):
+            raise
+        raise UserError(f"{where} is not a YAML config: {str(error).splitlines()[0]}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{where} must hold a mapping such as 'balancer: id', not a list.")
+    return {str(key): value for key, value in tree.items()}
+
+
+def _check_limits(data: bytes, where: str) -> None:
+    depth = 0
+    for nodes, event in enumerate(yaml.parse(data)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise UserError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.")
+        if nodes > MAX_NODES:
+            raise UserError(f"{where} has more than the limit of {MAX_NODES} values.")
+
+
+def _normalise(node: Any, where: str, path: str = "") -> Any:
+    if isinstance(node, list):
+        return [_normalise(item, where, path) for item in node]
+    if isinstance(node, str) and re.search(r"\$\{.*\}", node):
+        # Resolving ${oc.env:...} would copy the environment, API keys included, into saved configs.
+        raise UserError(f"{where}: {path[:-1]} uses ${{...}}, which is not expanded. Pass it as an override.")
+    if not isinstance(node, dict):
+        return node
+    tree: Tree = {}
+    for key, value in node.items():
+        name = canonical(key)
+        if name in tree:
+            raise UserError(f"{where}: duplicate key '{path}{name}'.")
+        tree[name] = _normalise(value, where, f"{path}{name}.")
+    return tree

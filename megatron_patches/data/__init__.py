@@ -1,0 +1,1 @@
+"""From raw text to Megatron data sets. Nothing here imports torch or Megatron."""

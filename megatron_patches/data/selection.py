@@ -1,0 +1,77 @@
+"""What `data:` names: prepared folders, plain Megatron data sets, or a weighted blend of them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_patches.data import builtin
+from megatron_patches.data.indexed import read_tokens
+from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
+from megatron_patches.errors import UserError
+
+SAMPLED_TOKENS = 1 << 16
+
+
+@dataclass
+class Selection:
+    #: Megatron's `--data-path`.
+    data_path: list[str] = field(default_factory=list)
+    #: Tells these data from others, wherever they are stored.
+    fingerprint: list[str] = field(default_factory=list)
+    #: The manifest's entry and the file, where a prepared folder brings them.
+    tokenizer: dict[str, Any] | None = None
+    tokenizer_file: Path | None = None
+
+    def require_fit(self, vocab_size: int) -> None:
+        """Refuse data whose first or last tokens lie outside the vocabulary."""
+        for prefix in (item for item in self.data_path if _weight(item) is None):
+            tokens = read_tokens(prefix)
+            largest = int(max(tokens[:SAMPLED_TOKENS].max(), tokens[-SAMPLED_TOKENS:].max()))
+            if largest >= vocab_size:
+                raise UserError(
+                    f"The tokenizer does not fit the data: it has {vocab_size} tokens, and {prefix} uses id {largest}."
+                )
+
+
+def select_data(items: list[str], say: Callable[[str], None]) -> Selection:
+    weighted = len(items) > 1 and any(_weight(item) is not None and not Path(item).exists() for item in items)
+    selection = Selection()
+    for position, item in enumerate(items):
+        if weighted and position % 2 == 0:
+            weight = _weight(item)
+            if weight is None or not 0 < weight < math.inf or len(items) % 2:
+                raise UserError("A blend lists a positive weight before each data set: [0.7, data/a, 0.3, data/b].")
+            selection.data_path.append(str(weight))
+            selection.fingerprint.append(str(weight))
+        else:
+            _add(selection, builtin.builtin_corpus(say) if item.lower() == builtin.NAME else Path(item).expanduser())
+    return selection
+
+
+def _add(selection: Selection, path: Path) -> None:
+    prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+    if (path / MANIFEST_FILE).is_file():
+        manifest, prefix = read_manifest(path), path / PREFIX
+        if selection.tokenizer_file and selection.tokenizer != manifest["tokenizer"]:
+            first = selection.tokenizer_file.parent
+            raise UserError(f"{path} and {first} have different tokenizers. Prepare one with --tokenizer {first}.")
+        selection.tokenizer = manifest["tokenizer"]
+        selection.tokenizer_file = path / manifest["tokenizer"]["file"]
+        name = manifest["sha256"][:16]
+    elif Path(f"{prefix}.idx").is_file():
+        name = prefix.name
+    elif path.exists():
+        raise UserError(f"data: {path} is not a prepared data set. Run: idbal prepare {path} --out data/corpus")
+    else:
+        raise UserError(f"data: {path} does not exist.")
+    selection.fingerprint.append(f"{name} ({len(read_tokens(str(prefix)))} tokens)")
+    selection.data_path.append(str(prefix.absolute()))
+
+
+def _weight(item: str) -> float | None:
+    try:
+        return float(item)
+    except ValueError:
+        return None

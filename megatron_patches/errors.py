@@ -1,0 +1,19 @@
+"""Errors that the user can fix. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """Bad input; the message names the cause."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str], *, prefix: str = "") -> UserError:
+    """The error for a name that does not exist, with the nearest ones that do."""
+    known = sorted(known)
+    message = f"Unknown {kind} '{prefix}{name}'."
+    if nearest := get_close_matches(name[:200], known, n=2, cutoff=0.6):
+        message += " Did you mean " + " or ".join(f"'{prefix}{near}'" for near in nearest) + "?"
+    elif 0 < len(known) <= 40:
+        message += f" Choose from: {', '.join(known)}."
+    return UserError(message)

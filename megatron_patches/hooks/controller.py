@@ -1,0 +1,169 @@
+"""Sum the routers' counts over the world in one all-reduce, and commit one update a step.
+
+Every rank holds the state of all R routers of the model and applies the same update to the same
+integers. So the ranks that share a layer agree bit for bit, and the last rank can log every layer.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor, nn
+
+from megatron_patches.balancers import Balancer, QuantileBalancer
+from megatron_patches.balancers.base import select_layers
+from megatron_patches.errors import UserError
+from megatron_patches.hooks.tap import RouterTap, Switch
+from megatron_patches.runs.metrics import TALLIES
+
+
+class Controller:
+    def __init__(self, chunks: list[nn.Module], balancer: Balancer, config: Any) -> None:
+        self.balancer = balancer
+        self.experts: int = config.num_moe_experts
+        self.device = torch.empty(0, device=torch.cuda.current_device()).device
+        self.switch = Switch()
+        layers = [module for chunk in chunks for module in chunk.modules() if _has_router(module)]
+        self.taps = [RouterTap(layer, self.switch) for layer in layers]
+        self.routers = [tap.router for tap in self.taps]
+
+        own = [_place(router) for router in self.routers]
+        everyone: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, own)
+        places = sorted({place for rank in everyone for place in rank})
+        if not places:
+            raise UserError("There is nothing to balance: the model has no MoE layer with a top-K router.")
+        if len(set(own)) < len(own):
+            raise UserError("Two routers have the same layer number, so their counts would be mixed.")
+        self.description = {
+            "is_mtp": [is_mtp for is_mtp, *_ in places],
+            "layers": [layer for _, layer, _ in places],
+            "experts": self.experts,
+            "topk": config.moe_router_topk,
+        }
+        self.rows = [places.index(place) for place in own]
+        self._own_rows = torch.tensor(self.rows, dtype=torch.int64, device=self.device)
+        self._biased = [router for router in self.routers if router.expert_bias is not None]
+        biased_rows = [places.index(_place(router)) for router in self._biased]
+        self._biased_rows = torch.tensor(biased_rows, dtype=torch.int64, device=self.device)
+        # Without sequence parallelism, tensor-parallel ranks route the same tokens.
+        self._contributes = config.sequence_parallel or all(r.tp_group.rank() == 0 for r in self.routers)
+        self._shape = (len(places), self.experts + len(TALLIES))
+        self._bins = balancer.bins if isinstance(balancer, QuantileBalancer) else 0
+        self._check_routers()
+
+        bias_RE = self._with_router_biases(torch.full((len(places), self.experts), -torch.inf, device=self.device))
+        dist.all_reduce(bias_RE, dist.ReduceOp.MAX)
+        self.state = balancer.init(bias_RE.masked_fill(bias_RE.isneginf(), 0))
+        self._write_biases()
+        self._collected: Tensor | None = None
+
+    def begin_step(self, detailed: bool) -> None:
+        self.switch.training, self.switch.detailed = True, detailed
+        self._collected = None
+
+    @contextmanager
+    def finishing_gradients(self) -> Iterator[None]:
+        """Around Megatron's `finalize_model_grads`, which ends each attempt at a step.
+
+        A step that is run again replaces the first attempt's counts. Megatron's own bias update is
+        kept out: it comes before the optimizer, so it would also act on skipped and repeated steps.
+        """
+        self._collected = self._collect(self._bins)
+        frozen = [router.frozen_expert_bias for router in self.routers]
+        for router in self.routers:
+            router.frozen_expert_bias = True
+        try:
+            yield
+        finally:
+            for router, was_frozen in zip(self.routers, frozen, strict=True):
+                router.frozen_expert_bias = was_frozen
+
+    def end_step(self, rule: Balancer | None) -> Tensor:
+        """Reduce, and update by `rule` unless the step was skipped. Returns counts and tallies [R, X]."""
+        flat = self._collect(self._bins) if self._collected is None else self._collected
+        self.switch.training, self.switch.detailed, self._collected = False, False, None
+        dist.all_reduce(flat)
+        sums_RX, histogram_REB = self._unpack(flat)
+        if rule is not None and self.balancer.biased:
+            # The routers' buffers are the truth: a checkpoint or another callback may have set them.
+            state = self.state._replace(bias=self._with_router_biases(self.state.bias))
+            updated = rule.update(state, sums_RX[:, : self.experts], histogram_REB)
+            self.state = select_layers(sums_RX[:, self.experts + TALLIES.index("frozen")] == 0, updated, state)
+            self._write_biases()
+        return sums_RX
+
+    def end_validation(self) -> Tensor:
+        """The counts [R, E] since `switch.validating` was set."""
+        self.switch.validating = False
+        flat = self._collect(bins=0)
+        dist.all_reduce(flat)
+        return self._unpack(flat)[0][:, : self.experts]
+
+    def _collect(self, bins: int) -> Tensor:
+        """This rank's part of the all-reduce: zeros for the routers of other pipeline stages."""
+        routers, columns = self._shape
+        flat = torch.zeros(routers * (columns + self.experts * bins // 2), dtype=torch.int64, device=self.device)
+        sums_RX, histogram_REB = self._unpack(flat)
+        taken = [tap.take() for tap in self.taps]
+        if not self.taps or not self._contributes:
+            return flat
+        most, idle_E = max(1, *(len(calls) for calls, _ in taken)), flat.new_zeros(self.experts)
+        every_call = [call for calls, _ in taken for call in calls + [idle_E] * (most - len(calls))]
+        calls_RCE = torch.stack(every_call).view(len(taken), most, -1)
+        counts_RE = calls_RCE.sum(1)
+        peaks = (calls_RCE.amax(-1).sum(1, keepdim=True), counts_RE.amax(-1, keepdim=True))
+        sums_RX[:, : self.experts + 2].index_copy_(0, self._own_rows, torch.cat((counts_RE, *peaks), dim=1))
+        for row, router, (_, tallies) in zip(self.rows, self.routers, taken, strict=True):
+            if router.frozen_expert_bias or router.is_hash_layer:
+                tallies["frozen"] = 1
+            for name, value in tallies.items():
+                sums_RX[row, self.experts + TALLIES.index(name)].fill_(value)
+            if histogram_REB is not None and not router.is_hash_layer:
+                histogram_REB[row].copy_(router.qb_histogram)
+        return flat
+
+    def _unpack(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The int32 histogram travels two bins to an int64; sums below 2**31 never carry over."""
+        routers, columns = self._shape
+        sums, rest = flat[: routers * columns], flat[routers * columns :]
+        histogram_REB = rest.view(torch.int32).view(routers, self.experts, -1) if len(rest) else None
+        return sums.view(routers, columns), histogram_REB
+
+    def _with_router_biases(self, bias_RE: Tensor) -> Tensor:
+        if not self._biased:
+            return bias_RE
+        return bias_RE.index_copy(0, self._biased_rows, torch.stack([r.expert_bias for r in self._biased]))
+
+    def _write_biases(self) -> None:
+        if not self._biased:
+            return
+        own_RE = self.state.bias.index_select(0, self._biased_rows)
+        torch._foreach_copy_([router.expert_bias for router in self._biased], own_RE.unbind())
+        if self._bins:
+            bounds = QuantileBalancer.bounds(own_RE).unbind()
+            torch._foreach_copy_([router.qb_bin_bounds for router in self._biased], bounds)
+
+    def _check_routers(self) -> None:
+        for router in self.routers:
+            router._maintain_float32_expert_bias()
+            wanted = (self.balancer.biased, bool(self._bins))
+            if not router.is_hash_layer and (router.expert_bias is not None, router.qb_histogram is not None) != wanted:
+                raise UserError(
+                    f"The routers were not built for balancer '{self.balancer.name}'. Build the model "
+                    "from Megatron's run config or arguments, which the callback sets."
+                )
+
+
+def _has_router(module: nn.Module) -> bool:
+    return isinstance(module._modules.get("router"), TopKRouter)
+
+
+def _place(router: Any) -> tuple[bool, int, int]:
+    """Sorts the backbone by global layer number, then the MTP modules."""
+    if router.is_mtp_layer:
+        return True, router.mtp_layer_number or router.layer_number, router.layer_number
+    return False, router.layer_number, 0

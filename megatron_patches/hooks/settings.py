@@ -1,0 +1,93 @@
+"""What a balancer needs of Megatron's routers, and which of Megatron's settings define a run."""
+
+import re
+from argparse import Namespace
+from enum import Enum
+from typing import Any
+
+from megatron_patches.balancers import AuxLossBalancer, Balancer, QuantileBalancer
+from megatron_patches.config import Config
+from megatron_patches.errors import UserError
+
+#: A step's counts are stored as int32, and the quantile histogram is summed as int32.
+MAX_TOKENS_A_STEP = 2**31 - 1
+
+# Settings that change how a run is executed, logged or saved, but not what it trains.
+_OPERATIONAL = re.compile(
+    r"parallel|_shards$|remat|world_size|^rank$|local_rank|pipeline|overlap|p2p|_comm|bucket|nccl|align_"
+    r"|micro_batch|microbatch|recompute|fusion|fused|offload|cuda_graph|transformer_impl|backend|grouped_gemm"
+    r"|dispatcher|persist|distributed|^dist_|gloo|stream_groups|timeout|flight_recorder|deterministic"
+    r"|save|load|ckpt|checkpoint|finetune|opt_param_scheduler|^train_iters$|^train_samples$|iteration|^exit_"
+    r"|log(?!it)|wandb|tensorboard|tensor_metrics|profil|straggler|otel|trace|manual_gc|memory|rerun|^check_"
+    r"|eval_|validation|skip_train|error_injection|^ft_|fault_|inprocess|_workers$|_threads$|mmap|attention_mask_in"
+    r"|_path$|_dir$|_file$|tokenizer_model|^_"
+)
+_SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|access|api)_token$|secret|passw")
+_LAYOUT = (
+    *("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
+    *("expert_model_parallel_size", "micro_batch_size", "recompute_granularity", "transformer_impl"),
+    "train_iters",
+)
+
+
+def router_settings(balancer: Balancer) -> dict[str, Any]:
+    """The values of Megatron's flags under which its routers do what the method says."""
+    aux_loss, quantile = isinstance(balancer, AuxLossBalancer), isinstance(balancer, QuantileBalancer)
+    settings = {
+        "moe_router_score_function": "softmax" if aux_loss else "sigmoid",
+        "moe_router_load_balancing_type": "aux_loss" if aux_loss else "quantile_balancing" if quantile else "none",
+        "moe_aux_loss_coeff": getattr(balancer, "alpha", 0.0),
+        # Quantile routers have a bias without this flag, and refuse it.
+        "moe_router_enable_expert_bias": balancer.biased and not quantile,
+    }
+    if not aux_loss:
+        settings["moe_router_pre_softmax"] = False
+    if isinstance(balancer, QuantileBalancer):
+        settings["moe_router_quantile_balancing_estimation_scope"] = "global_batch"
+        settings["moe_router_quantile_balancing_ema"] = 0.0
+        settings["moe_router_qb_num_bins"] = balancer.bins
+    return settings
+
+
+def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
+    """Options under which the counts or the saved state would be wrong."""
+    if not args.num_experts:
+        raise UserError("There is nothing to balance: megatron.num_experts is not set.")
+    if args.cuda_graph_impl != "none":
+        raise UserError("CUDA graphs are not supported: a replayed router cannot be counted.")
+    if (args.save or args.load or args.pretrained_checkpoint) and args.ckpt_format != "torch_dist":
+        raise UserError(f"ckpt_format {args.ckpt_format} cannot hold the balancer's state; use torch_dist.")
+    if args.non_persistent_ckpt_type is not None:
+        raise UserError("Non-persistent checkpoints are not supported; use save_retain_interval.")
+    if isinstance(balancer, QuantileBalancer) and args.moe_router_num_groups:
+        raise UserError("Megatron's quantile router has no group-limited routing; choose another balancer.")
+    if args.global_batch_size * args.seq_length > MAX_TOKENS_A_STEP:
+        raise UserError(f"A step has more than the limit of {MAX_TOKENS_A_STEP:,} tokens.")
+
+
+def public_arguments(args: Namespace) -> dict[str, Any]:
+    """Megatron's arguments as JSON values, without any that a script added for a credential."""
+    return {name: _plain(value) for name, value in sorted(vars(args).items()) if not _SECRET.search(name)}
+
+
+def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that must stay the same when a run resumes, and the layout, which may change."""
+    balancer = config.to_tree()["balancer"]
+    settings = {"balancer": balancer.pop("name"), "architecture": config.architecture, "data": data}
+    settings |= {f"balancer.{name}": value for name, value in balancer.items()}
+    derived = router_settings(config.balancer).keys() | router_settings(QuantileBalancer()).keys()
+    for name, value in public_arguments(args).items():
+        operational = _OPERATIONAL.search(name) and name != "iterations_to_skip"
+        if value is not None and not operational and name not in derived:
+            settings[f"megatron.{name}"] = value
+    return settings, {"kernels": config.kernels} | {f"megatron.{name}": getattr(args, name) for name in _LAYOUT}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))

@@ -1,0 +1,19 @@
+"""Accumulate weight gradients straight into Megatron's gradient buffers."""
+
+import torch
+from torch import Tensor
+
+
+def gradient_buffer(weight: Tensor) -> Tensor:
+    """Where to add `weight`'s gradient: Megatron's `main_grad`, or fp32 zeros outside Megatron."""
+    main_grad = getattr(weight, "main_grad", None)
+    return torch.zeros_like(weight, dtype=torch.float32) if main_grad is None else main_grad
+
+
+def hand_to_autograd(weight: Tensor, buffer: Tensor) -> Tensor:
+    """What `backward` returns for a weight whose gradient was added to `buffer`."""
+    if buffer is not getattr(weight, "main_grad", None):
+        return buffer.to(weight.dtype)
+    # Megatron's overlapped reduction starts from a hook that needs some gradient, and then ignores it.
+    weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+    return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)

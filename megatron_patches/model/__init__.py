@@ -1,0 +1,1 @@
+"""The Qwen-Next layer spec, and the modules that Megatron lacks."""

@@ -1,0 +1,107 @@
+"""Qwen3.8-Next's gated residual, on Megatron's residual-connection slots."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
+from megatron.core.transformer.residual_connection import ResidualConnection
+from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core import tensor_parallel
+from torch import Tensor, nn
+
+import torch
+
+from megatron_patches.kernels import gated_residual
+from megatron_patches.model.norm import replicated_parameter
+
+STREAMS = 4
+RANK_DIVISOR = 8
+
+
+class StreamReader(nn.Module):
+    """Mixes [..., STREAMS * hidden] into [..., hidden]. Without `writes` it replaces a final norm."""
+
+    def __init__(self, config: TransformerConfig, writes: bool = False, **_: Any) -> None:
+        super().__init__()
+        width, rank = STREAMS * config.hidden_size, config.hidden_size // RANK_DIVISOR
+        self.eps = config.layernorm_epsilon
+        self.norm_weight = replicated_parameter(config, width)  # one axis, so it gets no weight decay
+        self.down_weight = replicated_parameter(config, rank, width)
+        self.up_weight = replicated_parameter(config, width, rank)
+        self.write_weight = replicated_parameter(config, STREAMS, width) if writes else None
+        for weight in (self.down_weight, self.up_weight, self.write_weight):
+            if weight is not None and config.perform_initialization:
+                # Drawn from the CPU generator, which is the same on all tensor-parallel ranks.
+                weight.data.copy_(config.init_method(torch.empty(weight.shape)))
+
+    def forward(self, streams: Tensor) -> Any:
+        x, gates = gated_residual.read(
+            _by_stream(streams),
+            self.norm_weight.view(STREAMS, -1),
+            self.down_weight,
+            self.up_weight,
+            self.write_weight,
+            self.eps,
+        )
+        x = x.unflatten(0, streams.shape[:-1])
+        return x if gates is None else (x, gates)
+
+
+class GatedConnection(ResidualConnection):
+    """One side of a sublayer: Megatron calls a `read` connection before it and a `write` one after."""
+
+    def __init__(self, config: TransformerConfig, operation: str) -> None:
+        super().__init__(STREAMS * config.hidden_size, config.hidden_size, operation=operation)
+        if operation == "read":
+            self.reader = StreamReader(config, writes=True)
+
+    def _eager_read(self, hidden_states: Tensor, *, fp32_residual_connection: bool, **_: Any) -> Any:
+        x, gates = self.reader(hidden_states)
+        return x, (hidden_states.float() if fp32_residual_connection else hidden_states, gates)
+
+    def _eager_write(self, branch: Any, state: Any, *, dropout_probability: float, training: bool, **_: Any) -> Tensor:
+        (output, bias), (streams, gates) = branch, state
+        output = F.dropout(output if bias is None else output + bias, dropout_probability, training)
+        return gated_residual.write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
+
+
+def _by_stream(streams: Tensor) -> Tensor:
+    return streams.reshape(-1, STREAMS, streams.shape[-1] // STREAMS)
+
+
+class GatedResidualLayer(TransformerLayer):
+    """A transformer layer over [time, batch, STREAMS * hidden]. The reads take the place of its norms."""
+
+    def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)
+        self.residual_read_self_attn = GatedConnection(config, "read")
+        self.residual_write_self_attn = GatedConnection(config, "write")
+        self.residual_read_mlp = GatedConnection(config, "read")
+        self.residual_write_mlp = GatedConnection(config, "write")
+
+
+class GatedResidualMTPLayer(MultiTokenPredictionLayer):
+    """An MTP module that continues the backbone's streams and ends with a gated read of its own."""
+
+    def __init__(self, config: TransformerConfig, submodules: Any, **kwargs: Any) -> None:
+        super().__init__(config, submodules, **kwargs)
+        self.hnorm = submodules.hnorm(
+            config=config, hidden_size=STREAMS * config.hidden_size, eps=config.layernorm_epsilon
+        )
+        # Megatron's switch for multi-stream MTP: `forward` returns the streams, and the block calls
+        # `_postprocess` for the head's input.
+        self.mhc_enabled = True
+
+    def _concat_embeddings(self, hidden_states: Tensor, decoder_input: Tensor) -> Tensor:
+        """Each stream is projected together with the next token's embedding."""
+        streams = self.hnorm(hidden_states).view(len(hidden_states), -1, self.config.hidden_size)
+        embedded = self.enorm(decoder_input).repeat_interleave(STREAMS, dim=1)
+        streams, _ = self.eh_proj(torch.cat((embedded, streams), dim=-1))
+        streams = tensor_parallel.gather_from_tensor_model_parallel_region(streams, group=self.tp_group)
+        if self.sequence_parallel:
+            streams = tensor_parallel.scatter_to_sequence_parallel_region(streams, group=self.tp_group)
+        return streams.reshape(hidden_states.shape)
+
+    def _postprocess(self, hidden_states: Tensor) -> Tensor:
+        return self.final_layernorm(hidden_states)

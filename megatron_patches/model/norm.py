@@ -1,0 +1,36 @@
+"""RMSNorm where Transformer Engine's is missing."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.jit import jit_fuser
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+
+def replicated_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
+    """Zeros that every tensor-parallel rank holds; under sequence parallelism their gradients are summed."""
+    parameter = nn.Parameter(torch.zeros(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return parameter
+
+
+class RMSNorm(nn.Module):
+    """Scales by `1 + weight` when the config asks for zero-centred norms."""
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        self.weight = replicated_parameter(config, hidden_size)
+        nn.init.constant_(self.weight, 0 if self.zero_centered_gamma else 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _rms_norm(x, self.weight, self.zero_centered_gamma, self.eps)
+
+
+@jit_fuser
+def _rms_norm(x: Tensor, weight: Tensor, zero_centred: bool, eps: float) -> Tensor:
+    scale = weight.float() + 1 if zero_centred else weight.float()
+    return F.rms_norm(x.float(), scale.shape, scale, eps).to(weight.dtype)

@@ -1,0 +1,1 @@
+"""Metrics, the run folder, wandb and reports. Nothing here imports torch or Megatron."""

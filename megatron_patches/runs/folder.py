@@ -1,0 +1,88 @@
+"""Own a run folder: one writer at a time, and one run for good."""
+
+import fcntl
+import json
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from megatron_patches.errors import UserError
+from megatron_patches.runs.store import FORMAT, INFO_FILE, read_info, write_atomically
+
+CONFIG_FILE = "config.yaml"
+CHECKPOINTS = "checkpoints"
+#: Holds the last step once training has reached it. Launchers requeue a job only while it is missing.
+FINISHED_FILE = "finished"
+
+
+class RunFolder:
+    """Opening one locks it until this process ends, and refuses it if it holds another run.
+
+    `settings` decide what is trained and must stay the same; `layout` may change between jobs.
+    """
+
+    def __init__(self, config: dict[str, Any], settings: dict[str, Any], layout: dict[str, Any]) -> None:
+        self.path = Path(config["run"]["dir"])
+        self.config = config
+        settings = json.loads(json.dumps(settings))
+        known = (self.path / INFO_FILE).exists()
+        if not known and any((self.path / name).exists() for name in (CONFIG_FILE, CHECKPOINTS)):
+            raise UserError(f"run.dir {self.path} holds files that are not from a run. Choose another folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock()
+        self.info: dict[str, Any] = {"format": FORMAT, "wandb_id": os.urandom(6).hex()}
+        if (self.path / INFO_FILE).exists():
+            saved = read_info(self.path)
+            if self._has_trained():
+                _refuse_differences(self.path, saved["settings"], settings)
+                self.info = saved
+        self.info |= {"settings": settings, "layout": layout, "experiment": config["experiment"]}
+        if not known:
+            self.describe()
+
+    def describe(self, **facts: Any) -> None:
+        """Save the config and the settings. Called once the job is sure to train."""
+        self.info |= facts
+        write_atomically(self.path / INFO_FILE, json.dumps(self.info, indent=1).encode())
+        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / CONFIG_FILE, text.encode())
+
+    @property
+    def finished_step(self) -> int:
+        marker = self.path / FINISHED_FILE
+        return int(marker.read_text()) if marker.exists() else 0
+
+    def mark_finished(self, step: int | None) -> None:
+        if step is None:
+            (self.path / FINISHED_FILE).unlink(missing_ok=True)
+        else:
+            write_atomically(self.path / FINISHED_FILE, f"{step}\n".encode())
+
+    def _has_trained(self) -> bool:
+        steps = self.path / "steps.bin"
+        return (steps.exists() and steps.stat().st_size > 0) or any(self.path.glob(f"{CHECKPOINTS}/iter_*"))
+
+    def _lock(self) -> None:
+        # A POSIX lock dies with its process, is not inherited by data loader workers, and works on NFS.
+        self._lock_file = (self.path / "lock").open("a+")
+        try:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            self._lock_file.seek(0)
+            raise UserError(f"{self.path} is in use by another job ({self._lock_file.read(200)}).") from None
+        self._lock_file.truncate(0)
+        self._lock_file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        self._lock_file.flush()
+
+
+def _refuse_differences(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    differing = [key for key in wanted | saved if saved.get(key) != wanted.get(key)]
+    if differing:
+        lines = (f"  {key}: {saved.get(key, 'unset')} -> {wanted.get(key, 'unset')}" for key in differing)
+        raise UserError(
+            f"{path} holds a run with other settings:\n" + "\n".join(lines) + "\nChoose another run.dir. "
+            f"To start it from this run's weights, add megatron.pretrained_checkpoint={path}."
+        )

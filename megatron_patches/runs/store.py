@@ -1,0 +1,142 @@
+"""The run folder's format, and `load_run`.
+
+`run.json` holds the format version, the run's settings and the record layout of each table. A table
+is a file of fixed-size records in rising step order, so a step costs the same however long the run
+is, and a record that a crash cut short is recognised by its size.
+"""
+
+import json
+import os
+import shutil
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_patches.errors import UserError
+
+FORMAT = 1
+INFO_FILE = "run.json"
+#: A table's layout: [name, type, shape] for each field.
+Fields = list[list[Any]]
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    draft = path.with_name(path.name + ".partial")
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def read_info(folder: Path) -> dict[str, Any]:
+    try:
+        info: dict[str, Any] = json.loads((folder / INFO_FILE).read_bytes())
+        version = info["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        raise UserError(f"{folder} is not a run folder: it has no {INFO_FILE}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / INFO_FILE} is damaged or is not ours.") from None
+    if version != FORMAT:
+        raise UserError(f"{folder} has format {version}; this release reads format {FORMAT}. Upgrade it.")
+    return info
+
+
+class Table:
+    def __init__(self, folder: Path, name: str, fields: Fields) -> None:
+        self.path = folder / f"{name}.bin"
+        self.dtype = np.dtype([(field, kind, tuple(shape)) for field, kind, shape in fields], align=True)
+
+    def read(self) -> NDArray[np.void]:
+        """The whole records, mapped and not copied. Later writes do not change them."""
+        count = self.path.stat().st_size // self.dtype.itemsize if self.path.exists() else 0
+        if count == 0:
+            return np.zeros(0, self.dtype)
+        records = np.asarray(np.memmap(self.path, self.dtype, mode="r", shape=count))
+        while count and records[count - 1]["step"] == 0:  # a power cut can leave zeros at the end
+            count -= 1
+        return records[:count]
+
+    def append(self, values: dict[str, Any]) -> NDArray[np.void]:
+        """Write one record, and return it as a table of one. A float that is not given is NaN."""
+        record = np.zeros(1, self.dtype)
+        for name in self.dtype.names or ():
+            record[name] = values.get(name, np.nan) if self.dtype[name].base.kind == "f" else values[name]
+        try:
+            with self.path.open("ab") as file:
+                file.write(record.tobytes())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+        return record
+
+    def sync(self) -> None:
+        with self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> None:
+        """Drop what comes after `step`. The file is replaced, so that its readers are undisturbed."""
+        size = int(np.searchsorted(self.read()["step"], step, side="right")) * self.dtype.itemsize
+        if self.path.exists() and self.path.stat().st_size > size:
+            draft = Path(shutil.copyfile(self.path, self.path.with_suffix(".partial")))
+            os.truncate(draft, size)
+            draft.replace(self.path)
+
+
+class Run:
+    """A run as NumPy arrays, for S steps, R routers (backbone, then MTP) and E experts.
+
+    Every signal in docs/metrics.md is an attribute: `lm_loss` and `step_seconds` are [S];
+    `maxvio` and `minvio` are [S, R]. Steps count from 1.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.info = read_info(folder)
+        if "tables" not in self.info:
+            raise UserError(f"{folder} has not started training yet.")
+        tables = {name: Table(folder, name, fields).read() for name, fields in self.info["tables"].items()}
+        self.records, self.loads, self.validation = tables["steps"], tables["loads"], tables["validation"]
+        self.is_mtp = np.array(self.info["is_mtp"], dtype=bool)
+        #: [R]: each router's layer number, from 1; MTP modules count from 1 again.
+        self.layers = np.array(self.info["layers"])
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (vars(self)["records"].dtype.names if "records" in vars(self) else ()):
+            raise AttributeError(f"A run has no signal '{name}'.")
+        return vars(self).setdefault(name, self.records[name].copy())
+
+    @property
+    def steps(self) -> NDArray[np.int64]:
+        return self.records["step"].copy()
+
+    @property
+    def kept_steps(self) -> NDArray[np.int64]:
+        """The steps of `counts` and `bias`: the multiples of `run.loads_every`."""
+        return self.loads["step"].copy()
+
+    @cached_property
+    def counts(self) -> NDArray[np.int64]:
+        """[kept steps, R, E]: a step's assignments."""
+        return self.loads["counts"].astype(np.int64)
+
+    @cached_property
+    def bias(self) -> NDArray[np.float32]:
+        """[kept steps, R, E]: the bias after a step's update."""
+        return self.loads["bias"].copy()
+
+    @property
+    def router_names(self) -> list[str]:
+        return router_names(self.info)
+
+
+def router_names(info: dict[str, Any]) -> list[str]:
+    kinds = zip(info["is_mtp"], info["layers"], strict=True)
+    return [f"{'MTP' if is_mtp else 'layer'} {layer}" for is_mtp, layer in kinds]
+
+
+def load_run(folder: str | os.PathLike[str]) -> Run:
+    """Read a run folder, finished or still being written."""
+    return Run(Path(folder).expanduser())

@@ -1,0 +1,95 @@
+"""Translate between `megatron:` keys and Megatron's command line, using Megatron's own parser."""
+
+import argparse
+import functools
+from collections import defaultdict
+from enum import Enum
+from typing import Any
+
+from megatron.training.arguments import add_megatron_arguments
+
+from megatron_patches.config.reader import canonical
+from megatron_patches.config.values import choose, convert
+from megatron_patches.errors import UserError, unknown
+
+#: Megatron's name for an argument (its argparse `dest`), and the value.
+Flags = dict[str, Any]
+
+
+@functools.cache
+def _actions() -> dict[str, list[argparse.Action]]:
+    by_dest = defaultdict(list)
+    for action in add_megatron_arguments(argparse.ArgumentParser(add_help=False))._actions:
+        by_dest[action.dest].append(action)
+    return dict(by_dest)
+
+
+@functools.cache
+def _spellings() -> dict[str, tuple[argparse.Action, str | None]]:
+    """Each key that is accepted: an option such as `no_rope_fusion`, or a dest such as `apply_rope_fusion`."""
+    actions = [action for group in _actions().values() for action in group]
+    options = {canonical(option): (action, option) for action in actions for option in action.option_strings}
+    return options | {canonical(dest): (group[0], None) for dest, group in _actions().items()}
+
+
+def read_flags(settings: dict[str, Any]) -> Flags:
+    """The user's `megatron:` mapping, by dest and with typed values. Null restores Megatron's default."""
+    flags = {}
+    for key, value in settings.items():
+        if key not in _spellings():
+            raise unknown("Megatron flag", key, _spellings(), prefix="megatron.")
+        action, option = _spellings()[key]
+        if value is not None and action.nargs == 0:
+            value = convert(value, bool, f"megatron.{key}")
+            value = value if option is None else value == _sets(action, option)
+        elif value is not None:
+            value = _typed(action, value, f"megatron.{key}")
+        flags[action.dest] = value
+    return flags
+
+
+def command_line(flags: Flags) -> list[str]:
+    words = []
+    for dest, value in flags.items():
+        action = _actions()[dest][0]
+        if value is None:
+            continue
+        if action.nargs == 0:
+            options = [o for a in _actions()[dest] for o in a.option_strings if _sets(a, o) == value]
+            words += options[:1] if value != action.default else []
+        elif isinstance(value, list):
+            words += [action.option_strings[0], *map(str, value)]
+        else:
+            words.append(f"{action.option_strings[0]}={value}")
+    return words
+
+
+def _sets(action: argparse.Action, option: str) -> bool:
+    """The value that a switch gives its dest."""
+    if isinstance(action, argparse.BooleanOptionalAction):
+        return not option.startswith("--no-")
+    return bool(action.const)
+
+
+def _typed(action: argparse.Action, value: Any, key: str) -> Any:
+    if action.nargs is None:
+        # A list is the text of one argument here: a layer pattern, or the parts of `split`.
+        if isinstance(value, list) and action.type not in (int, float):
+            value = ",".join(map(str, value)) if action.dest == "split" else str(value).replace(" ", "")
+        return _typed_item(action, value, key)
+    items = [_typed_item(action, item, key) for item in (value if isinstance(value, list) else [value])]
+    if (isinstance(action.nargs, int) and len(items) != action.nargs) or (action.nargs == "+" and not items):
+        raise UserError(f"{key} takes {'one or more' if action.nargs == '+' else action.nargs} values.")
+    return items
+
+
+def _typed_item(action: argparse.Action, value: Any, key: str) -> Any:
+    item = convert(value, action.type if action.type in (int, float) else str, key)
+    if action.choices:
+        return choose(item, [c.name if isinstance(c, Enum) else c for c in action.choices], key)
+    if callable(action.type) and action.type not in (int, float, str):
+        try:
+            action.type(item)
+        except Exception:  # Megatron's converters raise whatever their input provokes
+            raise UserError(f"{key}: Megatron does not accept '{item}'.") from None
+    return item

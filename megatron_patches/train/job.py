@@ -1,0 +1,108 @@
+"""A config, checked and turned into Megatron's arguments and run config. Nothing is written."""
+
+import os
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.training import argument_utils
+from megatron.training.arguments import parse_and_validate_args
+from megatron.training.config.instantiate_utils import target_allowlist
+
+from megatron_patches.compat import upstream
+from megatron_patches.config import Config
+from megatron_patches.data import builtin
+from megatron_patches.data.selection import Selection, select_data
+from megatron_patches.errors import UserError
+from megatron_patches.hooks.settings import refuse_unsupported
+from megatron_patches.model.fast_path import stock_parts
+from megatron_patches.model.gated_residual import STREAMS
+from megatron_patches.model.qwen_next import QwenNextConfig
+from megatron_patches.train import layout, recipe
+from megatron_patches.train.flags import Flags, command_line, read_flags
+from megatron_patches.train.hardware import Hardware
+
+
+@dataclass
+class Job:
+    config: Config
+    hardware: Hardware
+    data: Selection
+    flags: Flags
+    args: Namespace
+    #: Megatron's `PretrainConfigContainer`.
+    run_config: Any
+    #: The parts that `kernels: auto` leaves to Megatron, with the reason.
+    fallbacks: dict[str, str]
+
+    def resolved_flags(self) -> Flags:
+        """The `megatron:` section to save: typed, under Megatron's own names, and valid on any machine."""
+        return read_flags(self.config.megatron)
+
+
+def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], needs_data: bool = True) -> Job:
+    """Sets Megatron's global arguments, so a process builds one job."""
+    user = read_flags(config.megatron)
+    layout.check_values(user)
+    layout.check_layout(user, int(os.environ.get("WORLD_SIZE", "1")))
+    data = _select_data(config, user, say, needs_data)
+    flags = recipe.assemble(config, user, hardware, data)
+    if not needs_data and not flags.get("tokenizer_type"):
+        rows = flags.get("padded_vocab_size") or flags.get("vocab_size")
+        if not rows:
+            raise UserError("The vocabulary's size is unknown. Set data or megatron.padded_vocab_size.")
+        flags |= {"tokenizer_type": "NullTokenizer", "vocab_size": rows}
+    if not flags.get("tokenizer_type"):
+        raise UserError("A plain Megatron data set brings no tokenizer. Set megatron.tokenizer_type and its flags.")
+    if not hardware.transformer_engine and flags["transformer_impl"] not in ("local", None):
+        raise UserError("megatron.transformer_impl needs Transformer Engine and a GPU, and one of them is missing.")
+
+    with megatron_refusals():
+        sys.argv[1:] = command_line(flags)
+        args = parse_and_validate_args()
+        refuse_unsupported(args, config.balancer)
+        model, fallbacks = _model_config(config, args)
+        data_config = argument_utils.gpt_data_config_from_args(args)
+        run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
+        run_config.validate()
+    return Job(config, hardware, data, flags, args, run_config, fallbacks)
+
+
+@contextmanager
+def megatron_refusals() -> Iterator[None]:
+    """Megatron refuses settings with assertions. Pass on their message, or else the condition."""
+    try:
+        yield
+    except (AssertionError, ValueError, RuntimeError, ImportError) as error:
+        if isinstance(error, UserError):
+            raise
+        reason = " ".join(str(error).split()) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise UserError(f"Megatron refuses these settings: {reason}") from error
+
+
+def _select_data(config: Config, user: Flags, say: Callable[[str], None], needed: bool) -> Selection:
+    own = [name for name in recipe.DATA_FLAGS if user.get(name)]
+    if own and config.data not in ([], [builtin.NAME]):
+        raise UserError(f"Both data and megatron.{own[0]} are set. Keep one.")
+    if needed and not own and not config.data:
+        raise UserError("No data is set. Run `idbal prepare`, then add data=FOLDER.")
+    if not own or own == ["data_path"]:
+        return select_data(user.get("data_path") or config.data, say)
+    return Selection(fingerprint=[f"{name}={user[name]}" for name in own])
+
+
+def _model_config(config: Config, args: Namespace) -> tuple[Any, dict[str, str]]:
+    if config.architecture == "megatron":
+        return argument_utils.gpt_config_from_args(args), {}
+    target_allowlist.add_exact(QwenNextConfig.builder)
+    model = argument_utils.gpt_config_from_args(args, model_config_cls=QwenNextConfig)
+    model.gated_residual = config.architecture == "qwen3.8-next"
+    if model.gated_residual:
+        upstream.send_all_streams_between_stages(STREAMS)
+    fallbacks = stock_parts(model.transformer, args.optimizer) if config.kernels == "auto" else {}
+    model.stock_parts = list(fallbacks) if config.kernels == "auto" else ["dispatcher", "experts"]
+    return model, fallbacks

@@ -1,0 +1,146 @@
+"""One job in its run folder: claim the folder, find where to start, and run Megatron's `pretrain`."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core.enums import ModelType
+from megatron.training import checkpointing, global_vars, pretrain
+from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.datasets.providers import build_gpt_datasets
+
+from megatron_patches.errors import UserError
+from megatron_patches.hooks import BalancerCallback, settings
+from megatron_patches.runs.console import Progress
+from megatron_patches.runs.folder import CHECKPOINTS, RunFolder
+from megatron_patches.runs.store import INFO_FILE, read_info
+from megatron_patches.runs.wandb_session import open_wandb
+from megatron_patches.train import checkpoints
+from megatron_patches.train.forward import forward_step
+from megatron_patches.train.job import Job, megatron_refusals
+from megatron_patches.train.output import Output
+from megatron_patches.train.recipe import DATA_CACHE
+
+
+class Session(Callback):
+    """The last rank owns the folder and the console, because Megatron keeps the loss and wandb there."""
+
+    def __init__(self, job: Job, output: Output) -> None:
+        self.job, self.output = job, output
+        self.path = Path(job.config.run.dir)
+        self.last_step = job.args.train_iters or job.args.train_samples // job.args.global_batch_size
+        self.progress = Progress(output.console, self.last_step)
+        self.balancing = BalancerCallback(job.config)
+        self.balancing.console = self.progress
+        self.is_owner = job.args.rank == job.args.world_size - 1
+        self.wandb_run: Any = None
+
+    def run(self, callbacks: Sequence[Callback] = ()) -> None:
+        job = self.job
+        if self.is_owner:
+            self._claim_folder()
+        global_vars.set_run_config(job.run_config)
+        try:
+            pretrain(
+                job.run_config,
+                datasets,
+                ModelType.encoder_or_decoder,
+                forward_step,
+                callbacks=[self, self.balancing, *callbacks],
+            )
+        except SystemExit as stop:
+            self._check_exit(stop.code)
+        if self.is_owner:
+            step = global_vars.get_train_state().iteration
+            if self.balancing.folder and self.balancing.folder.finished_step:
+                self.progress.say(f"Finished at step {step}. See it with: idbal compare {self.path}")
+            else:
+                self.progress.say(f"Saved and stopped at step {step}. The same command resumes {self.path}.")
+        dist.barrier()  # without it, a rank can abort while another is still leaving
+        dist.destroy_process_group()
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        """All ranks have met, so the owner has accepted the folder and repaired its checkpoints."""
+        self.output.log_to(self.path / "logs" / f"rank{self.job.args.rank}.log")
+        self.job.data.require_fit(global_vars.get_tokenizer().vocab_size)
+        policy = global_vars.get_run_config().checkpoint
+        if checkpointing.checkpoint_exists(policy.save):
+            policy.load, policy.finetune, policy.ckpt_step = policy.save, False, None
+            policy.load_optim = policy.load_rng = True
+            policy.override_ckpt_iteration = None
+
+    def on_train_start(self, context: CallbackContext) -> None:
+        self.has_started = True
+        if self.is_owner and (self.path / DATA_CACHE).is_dir():
+            (self.path / DATA_CACHE / "whole").touch()
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        self.has_ended = True
+
+    has_started = has_ended = False
+
+    def _check_exit(self, code: Any) -> None:
+        """Megatron also exits, with status 0, after printing an error."""
+        if code or not self.has_ended:
+            raise UserError(f"Megatron stopped with status {code or 0}:\n{self.output.last_lines(6)}")
+
+    def _claim_folder(self) -> None:
+        job, say = self.job, self.progress.say
+        identity, layout = settings.run_identity(job.config, job.args, job.data.fingerprint)
+        identity["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
+        start = job.flags.get("pretrained_checkpoint") or job.flags.get("load")
+        identity["started_from"] = start and "a checkpoint"
+        root = self.path / CHECKPOINTS
+        if start and not checkpointing.checkpoint_exists(str(root)):
+            _check_start(Path(start), identity["tokenizer"])
+        resolved = replace(job.config, megatron=job.resolved_flags())
+        folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout)
+
+        checkpoint = checkpoints.last_whole(root)
+        step = checkpoints.step_of(checkpoint) if checkpoint else 0
+        if step > self.last_step:
+            raise UserError(f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}.")
+        if checkpoint:
+            checkpoints.check_optimizer_can_load(checkpoint, job.args)
+        if (root / f"iter_{folder.finished_step:07d}").exists() and folder.finished_step > step:
+            folder.mark_finished(None)
+        checkpoints.resume_from(root, checkpoint, say)
+        # Megatron trusts any index that it finds, also one that a killed job left half-written.
+        if not (self.path / DATA_CACHE / "whole").exists():
+            shutil.rmtree(self.path / DATA_CACHE, ignore_errors=True)
+        (self.path / DATA_CACHE / "whole").unlink(missing_ok=True)
+        if job.data.tokenizer_file:
+            shutil.copyfile(job.data.tokenizer_file, self.path / job.data.tokenizer_file.name)
+            folder.info["tokenizer"] = job.data.tokenizer
+
+        resuming = f", resuming after step {step}" if step else ""
+        say(f"{job.hardware.describe(job.args)}; balancer {job.config.balancer.name}; {self.path}{resuming}")
+        for part, reason in job.fallbacks.items():
+            say(f"kernels=auto keeps Megatron's {part}, because of {reason}.")
+        self.output.log_to(self.path / "logs" / f"rank{job.args.rank}.log")
+        if job.config.wandb.project:
+            self.wandb_run = open_wandb(folder, settings.public_arguments(job.args), say)
+
+
+def datasets(samples: list[int], vp_stage: int | None = None) -> Any:
+    with megatron_refusals():
+        return build_gpt_datasets(samples, vp_stage)
+
+
+datasets.is_distributed = True  # type: ignore[attr-defined]
+
+
+def _check_start(start: Path, tokenizer: str | None) -> None:
+    """Megatron starts from random weights when `load` names nothing."""
+    if not checkpointing.checkpoint_exists(str(start)):
+        raise UserError(f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders.")
+    if (start.parent / INFO_FILE).exists():
+        theirs = read_info(start.parent)["settings"].get("tokenizer")
+        if theirs and tokenizer and theirs != tokenizer:
+            raise UserError(
+                f"The data's tokenizer does not fit the model in {start.parent}, which was trained with "
+                f"another. Prepare the data with --tokenizer {start.parent}."
+            )
