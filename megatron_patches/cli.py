@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -18,7 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or small-top3.")]
+ConfigName = Annotated[
+    str, Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or small-top3.")
+]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="For example balancer=sign.")]
 
 
@@ -38,7 +40,9 @@ def prepare(
     tokenizer: Annotated[
         str | None, Option(help="A tokenizer.json or .model, a folder with one, or a Hugging Face name.")
     ] = None,
-    vocab_size: Annotated[int | None, Option(help="Without --tokenizer: the size to train.  [default: 8192]")] = None,
+    vocab_size: Annotated[
+        int | None, Option(help="Without --tokenizer: the size to train.  [default: 8192]")
+    ] = None,
     field: Annotated[str, Option(help="The JSONL field that holds the text.")] = "text",
     eod_token: Annotated[str | None, Option(help="The token of --tokenizer that ends a document.")] = None,
     workers: Annotated[int | None, Option(min=1, help="Processes.  [default: all cores]")] = None,
@@ -67,6 +71,70 @@ def prepare(
         f"{out}: {manifest['tokens']:,} tokens in {manifest['documents']:,} documents{empty}; "
         f"a vocabulary of {manifest['tokenizer']['vocab_size']:,}. Train on it with data={out}"
     )
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    gpus: Annotated[int, Option(min=1, help="The number of GPUs in the whole job.")] = 1,
+    gpu_memory: Annotated[float, Option(min=1, help="Memory of one GPU, in GiB.")] = 79.0,
+    flags: Annotated[bool, Option("--flags", help="Also print the exact Megatron flags.")] = False,
+) -> None:
+    """Check a config and a layout, and estimate its size. Needs no GPU."""
+    from megatron_patches.config import load_config
+    from megatron_patches.plan import print_plan
+
+    print_plan(load_config(config, overrides or ()), gpus, gpu_memory, flags)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def wrap(
+    words: Annotated[list[str], Argument(metavar="[KEY=VALUE]... SCRIPT [SCRIPT ARGUMENTS]...")],
+) -> None:
+    """Run your own Megatron script, unmodified, with a balancer and our metrics.
+
+    For example: idbal wrap balancer=id run.dir=runs/id pretrain_gpt.py --num-layers 12 ...
+    """
+    from megatron_patches.train.wrap import wrap_script
+
+    wrap_script(words)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders, finished or still running.")],
+    out: Annotated[Path, Option(help="The HTML report to write.")] = Path("report.html"),
+    format: Annotated[
+        Literal["text", "csv", "markdown"], Option(case_sensitive=False, help="How to print the table.")
+    ] = "text",
+    plot: Annotated[Path | None, Option(help="Also save the MaxVio curves as an image (.png, .svg).")] = None,
+) -> None:
+    """Print the paper's table for some runs, and write a self-contained report."""
+    from megatron_patches.runs.compare import compare_runs
+
+    compare_runs(runs, out, format, plot)
+
+
+@app.command()
+def inspect(
+    run: Annotated[Path, Argument(help="A run folder with a checkpoint. Nothing in it changes.")],
+    data: Annotated[str | None, Option(help="A prepared data set.  [default: the run's own]")] = None,
+    tokens: Annotated[int, Option(min=1, help="How many tokens to read.")] = 65_536,
+    out: Annotated[Path, Option(help="The plot to write.")] = Path("inspect.png"),
+) -> None:
+    """Per layer at inference: inactive experts, top-K entropy and whole-pool entropy."""
+    from megatron_patches.inspection import inspect_run
+
+    inspect_run(run, data, tokens, out)
+
+
+@app.command()
+def demo(out: Annotated[Path, Option(help="Where the runs and the report go.")] = Path("runs/demo")) -> None:
+    """Train `tiny` with each balancer, and compare them."""
+    from megatron_patches.demo import run_demo
+
+    run_demo(out)
 
 
 def main() -> None:

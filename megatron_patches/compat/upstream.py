@@ -38,7 +38,9 @@ def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) ->
     from megatron.core import dist_checkpointing
 
     @around(dist_checkpointing, "load", "sharded_state_dict", "checkpoint_dir")
-    def reviewed(original: Callable[..., Any], request: Any, directory: str, *args: Any, **kwargs: Any) -> Any:
+    def reviewed(
+        original: Callable[..., Any], request: Any, directory: str, *args: Any, **kwargs: Any
+    ) -> Any:
         review(request, directory)
         return original(request, directory, *args, **kwargs)
 

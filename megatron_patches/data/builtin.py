@@ -19,7 +19,9 @@ def builtin_files() -> list[Path]:
     files = []
     for folder, folders, names in Path(sysconfig.get_path("stdlib")).walk():
         folders[:] = [name for name in folders if name not in _LEFT_OUT and not name.startswith("config-")]
-        files += [folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")]
+        files += [
+            folder / name for name in names if name.endswith(".py") and not name.startswith("_sysconfig")
+        ]
     return sorted(path for path in files if path.is_file())
 
 

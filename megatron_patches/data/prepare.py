@@ -52,7 +52,9 @@ def prepare(
     with staged_folder(out) as folder:
         progress(done, total)
         if tokenizer is None:
-            codec = train_tokenizer(_sample(files, field, SAMPLE_CHARS_A_TOKEN * vocab_size), vocab_size, workers)
+            codec = train_tokenizer(
+                _sample(files, field, SAMPLE_CHARS_A_TOKEN * vocab_size), vocab_size, workers
+            )
         else:
             codec = load_tokenizer(tokenizer, eod_token)
             if not eod_token and (Path(tokenizer) / MANIFEST_FILE).is_file():

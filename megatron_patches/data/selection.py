@@ -42,11 +42,16 @@ def select_data(items: list[str], say: Callable[[str], None]) -> Selection:
         if weighted and position % 2 == 0:
             weight = _weight(item)
             if weight is None or not 0 < weight < math.inf or len(items) % 2:
-                raise UserError("A blend lists a positive weight before each data set: [0.7, data/a, 0.3, data/b].")
+                raise UserError(
+                    "A blend lists a positive weight before each data set: [0.7, data/a, 0.3, data/b]."
+                )
             selection.data_path.append(str(weight))
             selection.fingerprint.append(str(weight))
         else:
-            _add(selection, builtin.builtin_corpus(say) if item.lower() == builtin.NAME else Path(item).expanduser())
+            _add(
+                selection,
+                builtin.builtin_corpus(say) if item.lower() == builtin.NAME else Path(item).expanduser(),
+            )
     return selection
 
 
@@ -56,14 +61,18 @@ def _add(selection: Selection, path: Path) -> None:
         manifest, prefix = read_manifest(path), path / PREFIX
         if selection.tokenizer_file and selection.tokenizer != manifest["tokenizer"]:
             first = selection.tokenizer_file.parent
-            raise UserError(f"{path} and {first} have different tokenizers. Prepare one with --tokenizer {first}.")
+            raise UserError(
+                f"{path} and {first} have different tokenizers. Prepare one with --tokenizer {first}."
+            )
         selection.tokenizer = manifest["tokenizer"]
         selection.tokenizer_file = path / manifest["tokenizer"]["file"]
         name = manifest["sha256"][:16]
     elif Path(f"{prefix}.idx").is_file():
         name = prefix.name
     elif path.exists():
-        raise UserError(f"data: {path} is not a prepared data set. Run: idbal prepare {path} --out data/corpus")
+        raise UserError(
+            f"data: {path} is not a prepared data set. Run: idbal prepare {path} --out data/corpus"
+        )
     else:
         raise UserError(f"data: {path} does not exist.")
     selection.fingerprint.append(f"{name} ({len(read_tokens(str(prefix)))} tokens)")

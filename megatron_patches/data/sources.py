@@ -45,7 +45,9 @@ class Block:
             reason = getattr(error, "msg", "too deeply nested or too long a number")
             raise self._error(number, f"is not a JSON object on one line ({reason})") from None
         if not isinstance(record, dict):
-            raise self._error(number, f"is a JSON {type(record).__name__}, not an object with a '{field}' field")
+            raise self._error(
+                number, f"is a JSON {type(record).__name__}, not an object with a '{field}' field"
+            )
         names = [field] if field in record else [name for name in record if name.lower() == field.lower()]
         if len(names) != 1:
             found = ", ".join(map(repr, list(record)[:8])) or "none"
@@ -99,7 +101,9 @@ def read_blocks(path: Path) -> Iterator[Block]:
                 rest = file.readline(MAX_LINE_CHARS)
                 if len(rest) == MAX_LINE_CHARS:
                     number = line + text.count("\n")
-                    raise UserError(f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters.")
+                    raise UserError(
+                        f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters."
+                    )
                 text, ahead = text + rest, file.read(1)
                 reached = getattr(file.buffer, "fileobj", file.buffer).tell()
                 yield Block(path, line, text, not ahead, reached - position)

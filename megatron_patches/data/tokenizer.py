@@ -72,7 +72,9 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, threads: int) -> Toke
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise UserError(f"Cannot train a tokenizer of {vocab_size} tokens: {str(error).rpartition('] ')[2]}") from None
+        raise UserError(
+            f"Cannot train a tokenizer of {vocab_size} tokens: {str(error).rpartition('] ')[2]}"
+        ) from None
     return _sentencepiece(model.getvalue(), None)
 
 
@@ -82,7 +84,9 @@ def _sentencepiece(model: bytes, eod_token: str | None) -> Tokenizer:
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
     own = [processor.id_to_piece(processor.eos_id())] if processor.eos_id() >= 0 else []
-    return Tokenizer(SENTENCEPIECE_FILE, model, len(vocabulary), _eod(vocabulary, eod_token, own), processor.encode)
+    return Tokenizer(
+        SENTENCEPIECE_FILE, model, len(vocabulary), _eod(vocabulary, eod_token, own), processor.encode
+    )
 
 
 def _hugging_face(source: Path | str, eod_token: str | None) -> Tokenizer:
@@ -105,7 +109,9 @@ def _hugging_face(source: Path | str, eod_token: str | None) -> Tokenizer:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
     eod_id = _eod(vocabulary, eod_token, own)
-    return Tokenizer(HUGGING_FACE_FILE, tokenizer.to_str().encode(), max(vocabulary.values()) + 1, eod_id, encode)
+    return Tokenizer(
+        HUGGING_FACE_FILE, tokenizer.to_str().encode(), max(vocabulary.values()) + 1, eod_id, encode
+    )
 
 
 def _eod(vocabulary: dict[str, int], wanted: str | None, own: list[str]) -> int:

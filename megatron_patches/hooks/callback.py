@@ -67,7 +67,9 @@ class BalancerCallback(Callback):
                 changed.append(f"{name}={value}")
             setattr(args, name, value)
             setattr(global_vars.get_run_config().model.transformer, name, value)
-        upstream.review_checkpoint_requests(functools.partial(checkpoint.review_request, biased=balancer.biased))
+        upstream.review_checkpoint_requests(
+            functools.partial(checkpoint.review_request, biased=balancer.biased)
+        )
         if is_last_rank() and self.folder is None:
             identity = settings.run_identity(self.config, args, data=args.data_path or args.train_data_path)
             beside_checkpoints = args.save and Path(args.save, "balancing")
@@ -82,13 +84,17 @@ class BalancerCallback(Callback):
         config, start_step = get_model_config(context.model[0]), context.train_state.iteration
         self.controller = Controller(context.model, self.config.balancer, config)
         memory = Monitor.fresh_memory(self.controller.state.bias.cpu().numpy())
-        self._monitor = Monitor(config.moe_router_topk, config.expert_model_parallel_size, self.config.run.window, memory)
+        self._monitor = Monitor(
+            config.moe_router_topk, config.expert_model_parallel_size, self.config.run.window, memory
+        )
         if start_step > 0:
             policy = global_vars.get_run_config().checkpoint
             source = checkpointing.resolve_checkpoint_load_dir(policy)[0]
-            checkpoint.load_state(checkpointing.get_load_checkpoint_path(source, policy), self._state_tensors())
+            checkpoint.load_state(
+                checkpointing.get_load_checkpoint_path(source, policy), self._state_tensors()
+            )
         if self.folder is not None:
-            unwrap_model(context.model[0]).id_balancing = checkpoint.SavedState(self._flushed_state)
+            checkpoint.save_with(unwrap_model(context.model[0]), self._flushed_state)
 
     def on_train_start(self, context: CallbackContext) -> None:
         config = get_model_config(context.model[0])
@@ -111,7 +117,9 @@ class BalancerCallback(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         step, skipped = context.train_state.iteration + 1, bool(context.skipped_iter)
         if not skipped and isinstance(context.grad_norm, float) and not math.isfinite(context.grad_norm):
-            raise UserError(f"The gradient norm is {context.grad_norm} at step {step}; the step is not saved.")
+            raise UserError(
+                f"The gradient norm is {context.grad_norm} at step {step}; the step is not saved."
+            )
         sums_RX = self.controller.end_step(None if skipped else self.config.balancer_at(step))
         if self.recorder is None:
             return
@@ -175,8 +183,12 @@ class BalancerCallback(Callback):
     def _state_tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint holds beside the routers' biases. Loading fills these in place."""
         state = self.controller.state._asdict()
-        tensors = {f"{self.config.balancer.name}.{key}": value for key, value in state.items() if key != "bias"}
-        return tensors | {f"monitor.{key}": torch.from_numpy(value) for key, value in self._monitor.memory.items()}
+        tensors = {
+            f"{self.config.balancer.name}.{key}": value for key, value in state.items() if key != "bias"
+        }
+        return tensors | {
+            f"monitor.{key}": torch.from_numpy(value) for key, value in self._monitor.memory.items()
+        }
 
     def _flushed_state(self) -> dict[str, Tensor]:
         self.flush()  # so that the metrics never end before the checkpoint does

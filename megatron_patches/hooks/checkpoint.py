@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import dict_utils
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase, ShardedTensor
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_patches.errors import UserError
 
@@ -21,15 +21,15 @@ PREFIX = "id_balancing.v1."
 _MAY_BE_ABSENT = re.compile(r"(router\.expert_bias|router\.qb_bin_bounds|\._extra_state)$")
 
 
-class SavedState(nn.Module):
-    """A child of the model on the last rank, so that each of Megatron's saves asks for the state."""
+def save_with(model: Any, tensors: Callable[[], dict[str, Tensor]]) -> None:
+    """Have each save of this model instance include `tensors()`. One rank calls this."""
+    own_entries = model.sharded_state_dict
 
-    def __init__(self, tensors: Callable[[], dict[str, Tensor]]) -> None:
-        super().__init__()
-        self.tensors = tensors
+    def with_state(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        state = {PREFIX + k: ShardedTensor.from_rank_offsets(PREFIX + k, v) for k, v in tensors().items()}
+        return own_entries(*args, **kwargs) | state
 
-    def sharded_state_dict(self, *args: Any, **kwargs: Any) -> dict[str, ShardedTensor]:
-        return {PREFIX + k: ShardedTensor.from_rank_offsets(PREFIX + k, v) for k, v in self.tensors().items()}
+    model.sharded_state_dict = with_state
 
 
 def saved_entries(directory: Any) -> dict[str, Any]:

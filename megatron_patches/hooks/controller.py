@@ -55,7 +55,9 @@ class Controller:
         self._bins = balancer.bins if isinstance(balancer, QuantileBalancer) else 0
         self._check_routers()
 
-        bias_RE = self._with_router_biases(torch.full((len(places), self.experts), -torch.inf, device=self.device))
+        bias_RE = self._with_router_biases(
+            torch.full((len(places), self.experts), -torch.inf, device=self.device)
+        )
         dist.all_reduce(bias_RE, dist.ReduceOp.MAX)
         self.state = balancer.init(bias_RE.masked_fill(bias_RE.isneginf(), 0))
         self._write_biases()
@@ -92,7 +94,9 @@ class Controller:
             # The routers' buffers are the truth: a checkpoint or another callback may have set them.
             state = self.state._replace(bias=self._with_router_biases(self.state.bias))
             updated = rule.update(state, sums_RX[:, : self.experts], histogram_REB)
-            self.state = select_layers(sums_RX[:, self.experts + TALLIES.index("frozen")] == 0, updated, state)
+            self.state = select_layers(
+                sums_RX[:, self.experts + TALLIES.index("frozen")] == 0, updated, state
+            )
             self._write_biases()
         return sums_RX
 
@@ -106,7 +110,9 @@ class Controller:
     def _collect(self, bins: int) -> Tensor:
         """This rank's part of the all-reduce: zeros for the routers of other pipeline stages."""
         routers, columns = self._shape
-        flat = torch.zeros(routers * (columns + self.experts * bins // 2), dtype=torch.int64, device=self.device)
+        flat = torch.zeros(
+            routers * (columns + self.experts * bins // 2), dtype=torch.int64, device=self.device
+        )
         sums_RX, histogram_REB = self._unpack(flat)
         taken = [tap.take() for tap in self.taps]
         if not self.taps or not self._contributes:
@@ -151,7 +157,10 @@ class Controller:
         for router in self.routers:
             router._maintain_float32_expert_bias()
             wanted = (self.balancer.biased, bool(self._bins))
-            if not router.is_hash_layer and (router.expert_bias is not None, router.qb_histogram is not None) != wanted:
+            if (
+                not router.is_hash_layer
+                and (router.expert_bias is not None, router.qb_histogram is not None) != wanted
+            ):
                 raise UserError(
                     f"The routers were not built for balancer '{self.balancer.name}'. Build the model "
                     "from Megatron's run config or arguments, which the callback sets."

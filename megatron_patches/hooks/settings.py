@@ -35,7 +35,11 @@ def router_settings(balancer: Balancer) -> dict[str, Any]:
     aux_loss, quantile = isinstance(balancer, AuxLossBalancer), isinstance(balancer, QuantileBalancer)
     settings = {
         "moe_router_score_function": "softmax" if aux_loss else "sigmoid",
-        "moe_router_load_balancing_type": "aux_loss" if aux_loss else "quantile_balancing" if quantile else "none",
+        "moe_router_load_balancing_type": "aux_loss"
+        if aux_loss
+        else "quantile_balancing"
+        if quantile
+        else "none",
         "moe_aux_loss_coeff": getattr(balancer, "alpha", 0.0),
         # Quantile routers have a bias without this flag, and refuse it.
         "moe_router_enable_expert_bias": balancer.biased and not quantile,
@@ -80,7 +84,9 @@ def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, 
         operational = _OPERATIONAL.search(name) and name != "iterations_to_skip"
         if value is not None and not operational and name not in derived:
             settings[f"megatron.{name}"] = value
-    return settings, {"kernels": config.kernels} | {f"megatron.{name}": getattr(args, name) for name in _LAYOUT}
+    return settings, {"kernels": config.kernels} | {
+        f"megatron.{name}": getattr(args, name) for name in _LAYOUT
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -105,4 +105,6 @@ class RouterTap:
         )[1]
 
     def _tally(self, name: str, values: Tensor, real_T1: Tensor | None) -> None:
-        self.tallies[name] = self.tallies.get(name, 0) + (values if real_T1 is None else values & real_T1).sum()
+        self.tallies[name] = (
+            self.tallies.get(name, 0) + (values if real_T1 is None else values & real_T1).sum()
+        )

@@ -18,7 +18,9 @@ def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> t
     return F.silu(out.squeeze(-1).transpose(1, 2)), None
 
 
-def gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> tuple[Tensor, None]:
+def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any
+) -> tuple[Tensor, None]:
     """`S_t = e^{g_t} (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'` and `o_t = S_t' q_t / sqrt(d)`.
 
     Inputs are [batch, time, heads, ...]. Within a chunk the writes solve one triangular system, which

@@ -12,7 +12,9 @@ from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
 def count(experts_TK: Tensor, experts: int) -> Tensor:
     """Assignments per expert. `bincount` would wait for the device."""
     experts_A = experts_TK.reshape(-1)
-    return experts_A.new_zeros(experts).scatter_add_(0, experts_A, experts_A.new_ones(()).expand_as(experts_A))
+    return experts_A.new_zeros(experts).scatter_add_(
+        0, experts_A, experts_A.new_ones(()).expand_as(experts_A)
+    )
 
 
 def route(x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> tuple[Tensor, Tensor]:

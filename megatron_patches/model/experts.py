@@ -12,16 +12,24 @@ from megatron_patches.kernels.experts import routed_experts
 
 
 class StackedExperts(MegatronModule):
-    def __init__(self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, **_: Any) -> None:
+    def __init__(
+        self, num_local_experts: int, config: TransformerConfig, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__(config)
-        self.ep_group, self.tp_group, self.dp_group = pg_collection.ep, pg_collection.expt_tp, pg_collection.expt_dp
+        self.ep_group, self.tp_group, self.dp_group = (
+            pg_collection.ep,
+            pg_collection.expt_tp,
+            pg_collection.expt_dp,
+        )
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // self.tp_group.size()
         self.fc1 = self._weight((num_local_experts, 2 * width, hidden), 1, config.init_method)
         self.fc2 = self._weight((num_local_experts, hidden, width), 2, config.output_layer_init_method)
 
     def _weight(self, shape: tuple[int, ...], split_axis: int, init: Any) -> nn.Parameter:
         config = self.config
-        weight = nn.Parameter(torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+        weight = nn.Parameter(
+            torch.empty(shape, dtype=config.params_dtype, device=torch.cuda.current_device())
+        )
         tensor_parallel.set_tensor_model_parallel_attributes(weight, True, split_axis, 1)
         # Megatron's rule for whether experts share the dense weights' gradient reduction.
         same_ranks = self.ep_group.size() == 1 and self.tp_group.size() == config.tensor_model_parallel_size
@@ -50,15 +58,21 @@ class StackedExperts(MegatronModule):
 
         def shard(key: str, data: Tensor, split: tuple[int, int, int], replica_id: Any) -> ShardedTensor:
             offsets = (*sharded_offsets, (axis, self.ep_group.rank(), self.ep_group.size()), split)
-            return ShardedTensor.from_rank_offsets(key, data, *offsets, replica_id=replica_id, prepend_axis_num=axis)
+            return ShardedTensor.from_rank_offsets(
+                key, data, *offsets, replica_id=replica_id, prepend_axis_num=axis
+            )
 
         def gate_and_up(key: str, data: Tensor, replica_id: Any, flattened_range: Any) -> list[ShardedTensor]:
             halves = enumerate(data.detach().chunk(2, dim=1))
-            return [shard(key, half, (axis + 1, i * ranks + rank, 2 * ranks), replica_id) for i, half in halves]
+            return [
+                shard(key, half, (axis + 1, i * ranks + rank, 2 * ranks), replica_id) for i, half in halves
+            ]
 
         key1, key2 = (f"{prefix}experts.linear_fc{n}.weight" for n in (1, 2))
         if ranks == 1:
             fc1 = shard(key1, self.fc1, (axis + 1, 0, 1), replica)
         else:
-            fc1 = ShardedTensorFactory(key1, self.fc1, gate_and_up, lambda halves: torch.cat(halves, 1), replica)
+            fc1 = ShardedTensorFactory(
+                key1, self.fc1, gate_and_up, lambda halves: torch.cat(halves, 1), replica
+            )
         return {f"{prefix}fc1": fc1, f"{prefix}fc2": shard(key2, self.fc2, (axis + 2, rank, ranks), replica)}

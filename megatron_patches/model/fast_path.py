@@ -29,4 +29,6 @@ def stock_parts(config: Any, optimizer: str) -> dict[str, str]:
         dispatcher.append("the flex (DeepEP) dispatcher")
     if config.expert_tensor_parallel_size > 1:
         dispatcher.append("expert_tensor_parallel_size")
-    return {part: reasons[0] for part, reasons in (("dispatcher", dispatcher), ("experts", experts)) if reasons}
+    return {
+        part: reasons[0] for part, reasons in (("dispatcher", dispatcher), ("experts", experts)) if reasons
+    }

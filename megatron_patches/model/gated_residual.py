@@ -2,15 +2,14 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.residual_connection import ResidualConnection
 from megatron.core.transformer.transformer_layer import TransformerLayer
-from megatron.core import tensor_parallel
 from torch import Tensor, nn
-
-import torch
 
 from megatron_patches.kernels import gated_residual
 from megatron_patches.model.norm import replicated_parameter
@@ -60,7 +59,9 @@ class GatedConnection(ResidualConnection):
         x, gates = self.reader(hidden_states)
         return x, (hidden_states.float() if fp32_residual_connection else hidden_states, gates)
 
-    def _eager_write(self, branch: Any, state: Any, *, dropout_probability: float, training: bool, **_: Any) -> Tensor:
+    def _eager_write(
+        self, branch: Any, state: Any, *, dropout_probability: float, training: bool, **_: Any
+    ) -> Tensor:
         (output, bias), (streams, gates) = branch, state
         output = F.dropout(output if bias is None else output + bias, dropout_probability, training)
         return gated_residual.write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)

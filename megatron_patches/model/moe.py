@@ -28,7 +28,11 @@ class IndexRouter(TopKRouter):
                 getattr(config, option)
                 for option in (
                     *("add_bias_linear", "moe_z_loss_coeff", "moe_input_jitter_eps", "moe_router_group_topk"),
-                    *("moe_router_force_load_balancing", "moe_router_force_biased", "moe_enable_routing_replay"),
+                    *(
+                        "moe_router_force_load_balancing",
+                        "moe_router_force_biased",
+                        "moe_enable_routing_replay",
+                    ),
                 )
             )
         )
@@ -36,7 +40,9 @@ class IndexRouter(TopKRouter):
     def _dense_route_indices_dtype(self) -> torch.dtype:
         return torch.int64
 
-    def forward(self, input: Tensor, padding_mask: Tensor | None = None, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, input: Tensor, padding_mask: Tensor | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         observed = any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
         if observed or not self.is_plain:
             weights, experts = super().forward(input, padding_mask, **kwargs)
@@ -54,7 +60,9 @@ class IndexRouter(TopKRouter):
 class IndexMoELayer(MoELayer):
     """Megatron's layer has no slot for a token dispatcher, so this one replaces `forward`."""
 
-    def forward(self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any) -> tuple[Tensor, None]:
+    def forward(
+        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
+    ) -> tuple[Tensor, None]:
         if self.moe_layer_recompute and self.training:
             return tensor_parallel.checkpoint(self._mix, False, hidden_states, padding_mask), None
         return self._mix(hidden_states, padding_mask), None

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 def replicated_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
     """Zeros that every tensor-parallel rank holds; under sequence parallelism their gradients are summed."""
-    parameter = nn.Parameter(torch.zeros(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    parameter = nn.Parameter(
+        torch.zeros(shape, dtype=config.params_dtype, device=torch.cuda.current_device())
+    )
     parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return parameter
 

@@ -77,7 +77,9 @@ class QwenNextBuilder(GPTModelBuilder):
         return QwenNextModel(
             model.gated_residual,
             config=config,
-            transformer_layer_spec=TransformerBlockSubmodules(layers, None if model.gated_residual else specs.norm),
+            transformer_layer_spec=TransformerBlockSubmodules(
+                layers, None if model.gated_residual else specs.norm
+            ),
             mtp_block_spec=MultiTokenPredictionBlockSubmodules(layer_specs=modules) if modules else None,
             max_sequence_length=model.seq_length,
             pre_process=pre_process,

@@ -63,7 +63,12 @@ class Progress(Messages):
             f"{timedelta(seconds=round(max(0, self.last_step - step) * seconds))} left"
         )
         if self.live:
-            print(f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K", end="", file=self.stream, flush=True)
+            print(
+                f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K",
+                end="",
+                file=self.stream,
+                flush=True,
+            )
             self.line_is_open = True
         else:
             self.say(line)

@@ -30,7 +30,9 @@ class Dashboard(Listener):
         self.log_record(records[0])
 
     def log_record(self, record: Any) -> None:
-        scalars = {f"train/{name}": record[name] for name in ("tokens", "lm_loss", "grad_norm", "step_seconds")}
+        scalars = {
+            f"train/{name}": record[name] for name in ("tokens", "lm_loss", "grad_norm", "step_seconds")
+        }
         scalars["backbone/maxvio_floor"] = record["maxvio_floor"]
         scalars |= self._group_means(record, ROUTER_SIGNALS)
         for group, routers in self.groups.items():
@@ -41,7 +43,9 @@ class Dashboard(Listener):
 
     def validation(self, record: Any) -> None:
         scalars = {"lm_loss": record["lm_loss"]} | self._group_means(record, ("maxvio", "minvio"))
-        self._log_finite({f"validation/{key.replace('/', '_')}": value for key, value in scalars.items()}, record)
+        self._log_finite(
+            {f"validation/{key.replace('/', '_')}": value for key, value in scalars.items()}, record
+        )
 
     def _group_means(self, record: Any, signals: tuple[str, ...]) -> dict[str, Any]:
         values = np.stack([record[signal] for signal in signals])
@@ -52,7 +56,9 @@ class Dashboard(Listener):
         }
 
     def _log_finite(self, scalars: dict[str, Any], record: Any) -> None:
-        self.log({key: value.item() for key, value in scalars.items() if math.isfinite(value)}, int(record["step"]))
+        self.log(
+            {key: value.item() for key, value in scalars.items() if math.isfinite(value)}, int(record["step"])
+        )
 
 
 class TensorBoard(Dashboard):

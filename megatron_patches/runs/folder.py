@@ -30,7 +30,9 @@ class RunFolder:
         settings = json.loads(json.dumps(settings))
         known = (self.path / INFO_FILE).exists()
         if not known and any((self.path / name).exists() for name in (CONFIG_FILE, CHECKPOINTS)):
-            raise UserError(f"run.dir {self.path} holds files that are not from a run. Choose another folder.")
+            raise UserError(
+                f"run.dir {self.path} holds files that are not from a run. Choose another folder."
+            )
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock()
         self.info: dict[str, Any] = {"format": FORMAT, "wandb_id": os.urandom(6).hex()}

@@ -37,7 +37,12 @@ def table_fields(routers: int, experts: int) -> dict[str, Fields]:
             ["skipped", "?", []],
         ],
         "loads": [*step, ["counts", "<i4", [routers, experts]], ["bias", "<f4", [routers, experts]]],
-        "validation": [*step, ["lm_loss", "<f4", []], ["maxvio", "<f4", [routers]], ["minvio", "<f4", [routers]]],
+        "validation": [
+            *step,
+            ["lm_loss", "<f4", []],
+            ["maxvio", "<f4", [routers]],
+            ["minvio", "<f4", [routers]],
+        ],
     }
 
 
@@ -87,7 +92,9 @@ class Monitor:
             "idle_steps": np.zeros(bias_RE.shape, np.int32),
         }
 
-    def signals(self, step: int, counts_RE: Array, bias_RE: Array, tallies: dict[str, Array]) -> dict[str, Any]:
+    def signals(
+        self, step: int, counts_RE: Array, bias_RE: Array, tallies: dict[str, Array]
+    ) -> dict[str, Any]:
         memory, experts = self.memory, counts_RE.shape[1]
         total_R = counts_RE.sum(-1)
         divisor_R = np.maximum(total_R, 1)
@@ -111,7 +118,9 @@ class Monitor:
         }
         if tallies["output_calls"].any():
             values["overridden_share"] = tallies["overridden"] / divisor_R
-            values["output_magnitude"] = tallies["output_sum"] * OUTPUT_UNIT / np.maximum(tallies["output_calls"], 1)
+            values["output_magnitude"] = (
+                tallies["output_sum"] * OUTPUT_UNIT / np.maximum(tallies["output_calls"], 1)
+            )
         if step % self.window == 0:
             values["bias_drift"] = np.abs(bias_RE - memory["window_bias"]).mean(-1)
             memory["window_bias"] = bias_RE.copy()

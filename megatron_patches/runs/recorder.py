@@ -73,7 +73,9 @@ class Recorder:
     def validation(self, step: int, lm_loss: float, counts_RE: Array) -> None:
         if step > self.validated_step:  # Megatron can validate twice after the last step
             self.validated_step = step
-            records = self.tables["validation"].append({"step": step, "lm_loss": lm_loss} | violations(counts_RE))
+            records = self.tables["validation"].append(
+                {"step": step, "lm_loss": lm_loss} | violations(counts_RE)
+            )
             for listener in self.listeners:
                 listener.validation(records[0])
 

@@ -9,7 +9,9 @@ LAST = 1000
 
 def router_groups(is_mtp: Array) -> dict[str, Array]:
     """The routers of `backbone` and of `mtp`, for each of the two that the model has."""
-    return {name: np.flatnonzero(mask) for name, mask in (("backbone", ~is_mtp), ("mtp", is_mtp)) if mask.any()}
+    return {
+        name: np.flatnonzero(mask) for name, mask in (("backbone", ~is_mtp), ("mtp", is_mtp)) if mask.any()
+    }
 
 
 class Summary:

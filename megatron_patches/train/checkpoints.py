@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 import torch.distributed.checkpoint as dcp
 
-from megatron_patches.errors import UserError
 from megatron_patches.runs.store import write_atomically
 
 # Megatron keeps two pointers to the latest checkpoint, and writes neither atomically.

@@ -31,7 +31,9 @@ def next_batch(data_iterator: Iterator[dict[str, Tensor]], chunk: Any, training:
     if not (chunk.pre_process or chunk.post_process or chunk.mtp_process):
         return batch
     if mpu.get_tensor_model_parallel_rank() == 0:
-        batch |= {key: tensor.cuda(non_blocking=True) for key, tensor in next(data_iterator).items() if key in _KEYS}
+        batch |= {
+            key: tensor.cuda(non_blocking=True) for key, tensor in next(data_iterator).items() if key in _KEYS
+        }
     if args.tensor_model_parallel_size > 1:
         batch = get_batch_on_this_tp_rank(
             batch,

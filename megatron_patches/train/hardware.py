@@ -45,7 +45,9 @@ class Hardware:
         libraries = {"Transformer Engine": args.transformer_impl != "local", "Apex": self.apex}
         used = ", ".join(name if present else f"no {name}" for name, present in libraries.items())
         fla = ", fla" if args.gdn_kernel_backend == "fla" else ", no fla" if self.gpu else ""
-        return f"{args.world_size} x {self.gpu or 'CPU'}, {args.distributed_backend}, {precision}, {used}{fla}"
+        return (
+            f"{args.world_size} x {self.gpu or 'CPU'}, {args.distributed_backend}, {precision}, {used}{fla}"
+        )
 
 
 def choose_hardware(device: str, backend: str | None = None) -> Hardware:
@@ -62,10 +64,14 @@ def choose_hardware(device: str, backend: str | None = None) -> Hardware:
             return Hardware()
         cause = "this torch has no CUDA" if torch.version.cuda is None else "torch finds no usable GPU"
         detail = f" ({str(complaints[0].message).splitlines()[0]})" if complaints else ""
-        raise UserError(f"GPUs are expected ({evidence}), but {cause}{detail}. To train on the CPU, add device=cpu.")
+        raise UserError(
+            f"GPUs are expected ({evidence}), but {cause}{detail}. To train on the CPU, add device=cpu."
+        )
     ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
     if ranks > gpus:
-        raise UserError(f"This node has {ranks} ranks and {gpus} GPUs. Lower --nproc-per-node, or add device=cpu.")
+        raise UserError(
+            f"This node has {ranks} ranks and {gpus} GPUs. Lower --nproc-per-node, or add device=cpu."
+        )
     return Hardware(
         gpu=torch.cuda.get_device_name(int(os.environ.get("LOCAL_RANK", "0"))),
         transformer_engine=find_spec("transformer_engine") is not None,

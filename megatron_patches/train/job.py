@@ -57,9 +57,13 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
             raise UserError("The vocabulary's size is unknown. Set data or megatron.padded_vocab_size.")
         flags |= {"tokenizer_type": "NullTokenizer", "vocab_size": rows}
     if not flags.get("tokenizer_type"):
-        raise UserError("A plain Megatron data set brings no tokenizer. Set megatron.tokenizer_type and its flags.")
+        raise UserError(
+            "A plain Megatron data set brings no tokenizer. Set megatron.tokenizer_type and its flags."
+        )
     if not hardware.transformer_engine and flags["transformer_impl"] not in ("local", None):
-        raise UserError("megatron.transformer_impl needs Transformer Engine and a GPU, and one of them is missing.")
+        raise UserError(
+            "megatron.transformer_impl needs Transformer Engine and a GPU, and one of them is missing."
+        )
 
     with megatron_refusals():
         sys.argv[1:] = command_line(flags)

@@ -52,7 +52,9 @@ def _fail(error: BaseException, output: Output, session: Any) -> NoReturn:
         traceback.print_exception(error, file=sys.stdout)
     if session is not None and session.progress.line_is_open:
         print(file=output.console)
-    log = f"\nMegatron's log: {output.path}" if output.path and not isinstance(error, KeyboardInterrupt) else ""
+    log = (
+        f"\nMegatron's log: {output.path}" if output.path and not isinstance(error, KeyboardInterrupt) else ""
+    )
     rank = f" on rank {os.environ['RANK']}" if os.environ["WORLD_SIZE"] != "1" and output.path else ""
     print(f"Error{rank}: {cause}{log}", file=output.errors, flush=True)
     if session is not None and session.wandb_run is not None:

@@ -8,7 +8,15 @@ from megatron_patches.train.flags import Flags
 TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
 EP, ETP = "expert_model_parallel_size", "expert_tensor_parallel_size"
 
-_REQUIRED = ("num_layers", "hidden_size", "num_attention_heads", "num_experts", "seq_length", "micro_batch_size", "lr")
+_REQUIRED = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_experts",
+    "seq_length",
+    "micro_batch_size",
+    "lr",
+)
 _POSITIVE = (
     *_REQUIRED[:-1],
     *(TP, PP, CP, EP, ETP, "global_batch_size", "train_iters", "train_samples", "moe_router_topk", "seed"),
@@ -23,7 +31,11 @@ _NOT_NEGATIVE = (
 )
 _FRACTIONS = ("hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2", "rotary_percent")
 _UNEVEN_STAGES = (
-    *("pipeline_model_parallel_layout", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+    *(
+        "pipeline_model_parallel_layout",
+        "decoder_first_pipeline_num_layers",
+        "decoder_last_pipeline_num_layers",
+    ),
     *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
 )
 
@@ -37,7 +49,11 @@ def check_values(flags: Flags) -> None:
         (_POSITIVE, lambda value: value > 0, "be positive"),
         (_NOT_NEGATIVE, lambda value: value >= 0, "not be negative"),
         (_FRACTIONS, lambda value: 0 <= value <= 1, "be between 0 and 1"),
-        (("moe_router_topk",), lambda value: value < given["num_experts"], "be less than megatron.num_experts"),
+        (
+            ("moe_router_topk",),
+            lambda value: value < given["num_experts"],
+            "be less than megatron.num_experts",
+        ),
         (("min_lr",), lambda value: value <= given["lr"], "not be above megatron.lr"),
         (("hidden_size",), lambda value: value % 8 == 0, "be a multiple of 8"),
         (
@@ -61,7 +77,9 @@ def check_layout(flags: Flags, ranks: int) -> None:
     fewer = next((count for count in range(ranks - 1, 0, -1) if nearby_layouts(flags, count)), None)
     if fewer is None:
         raise UserError(problem)
-    raise UserError(f"{problem} This can work on {fewer} ranks: {as_overrides(nearby_layouts(flags, fewer)[0])}")
+    raise UserError(
+        f"{problem} This can work on {fewer} ranks: {as_overrides(nearby_layouts(flags, fewer)[0])}"
+    )
 
 
 def layout_problem(flags: Flags, ranks: int) -> str | None:
@@ -77,18 +95,32 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
         ("num_experts", flags["num_experts"], EP, ep),
         ("global_batch_size", batch, "micro_batch_size x data-parallel size", micro * dp),
         ("num_attention_heads", flags["num_attention_heads"], TP, tp),
-        ("seq_length", flags["seq_length"], "what tensor and context parallelism cut it into", tp * (2 * cp if cp > 1 else 1)),
+        (
+            "seq_length",
+            flags["seq_length"],
+            "what tensor and context parallelism cut it into",
+            tp * (2 * cp if cp > 1 else 1),
+        ),
         ("moe_ffn_hidden_size", flags.get("moe_ffn_hidden_size") or etp, ETP, etp),
-        ("moe_shared_expert_intermediate_size", flags.get("moe_shared_expert_intermediate_size") or tp, TP, tp),
+        (
+            "moe_shared_expert_intermediate_size",
+            flags.get("moe_shared_expert_intermediate_size") or tp,
+            TP,
+            tp,
+        ),
     ]
     if flags.get("linear_attention_freq"):
         heads = flags.get("linear_num_key_heads") or 16
         divisions.append(("linear_num_key_heads", heads, "tensor x context parallel size", tp * cp))
     if not any(flags.get(name) for name in _UNEVEN_STAGES):
-        divisions.append(("num_layers", flags["num_layers"], "the pipeline's stages", pp * chunks * layers_a_chunk))
+        divisions.append(
+            ("num_layers", flags["num_layers"], "the pipeline's stages", pp * chunks * layers_a_chunk)
+        )
     for name, value, divisor_name, divisor in divisions:
         if value % divisor:
-            return f"The layout cannot work: {name} ({value}) is not a multiple of {divisor_name} ({divisor})."
+            return (
+                f"The layout cannot work: {name} ({value}) is not a multiple of {divisor_name} ({divisor})."
+            )
     if tp > 1 and flags.get("sequence_parallel") is False:
         return "The layout cannot work: Megatron's MoE layers need sequence_parallel with tensor parallelism."
     interleaved = chunks > 1 or flags.get("num_layers_per_virtual_pipeline_stage")

@@ -27,6 +27,7 @@ class Output:
         handler = logging.StreamHandler(self.errors)
         handler.setLevel(logging.ERROR)
         logging.basicConfig(handlers=[logging.StreamHandler(), handler], level=logging.INFO)
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
         faulthandler.enable(self.errors)
 
     def log_to(self, path: Path) -> None:

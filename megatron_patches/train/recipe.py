@@ -88,10 +88,14 @@ def _refuse_flags(config: Config, user: Flags) -> None:
             raise UserError(f"megatron.{name} is set for you; use {instead}.")
     for name in _NEED_A_SCRIPT:
         if user.get(name):
-            raise UserError(f"megatron.{name} needs a training script of your own; run that with `idbal wrap`.")
+            raise UserError(
+                f"megatron.{name} needs a training script of your own; run that with `idbal wrap`."
+            )
     for name in _NOT_IN_QWEN if config.architecture != "megatron" else ():
         if user.get(name):
-            raise UserError(f"megatron.{name} does not apply to {config.architecture}; add architecture=megatron.")
+            raise UserError(
+                f"megatron.{name} does not apply to {config.architecture}; add architecture=megatron."
+            )
 
 
 def _balancer_flags(config: Config, user: Flags) -> Flags:
@@ -112,11 +116,15 @@ def _data_flags(data: Selection, user: Flags) -> Flags:
         return flags
     for name in ("tokenizer_type", "tokenizer_model", "vocab_file", "null_tokenizer_eod_id"):
         if user.get(name) is not None:
-            raise UserError(f"megatron.{name} does not fit the data: {data.tokenizer_file} comes with it. Remove it.")
+            raise UserError(
+                f"megatron.{name} does not fit the data: {data.tokenizer_file} comes with it. Remove it."
+            )
     size = data.tokenizer["vocab_size"]
     rows = user.get("padded_vocab_size") or user.get("vocab_size") or size
     if rows < size:
-        raise UserError(f"The tokenizer does not fit the model: {data.tokenizer_file} has {size} tokens, the model {rows}.")
+        raise UserError(
+            f"The tokenizer does not fit the model: {data.tokenizer_file} has {size} tokens, the model {rows}."
+        )
     # Training needs only the vocabulary's size and its end token. The padding is the same in every layout.
     return flags | {
         "tokenizer_type": "NullTokenizer",

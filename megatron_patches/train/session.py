@@ -102,7 +102,9 @@ class Session(Callback):
         checkpoint = checkpoints.last_whole(root)
         step = checkpoints.step_of(checkpoint) if checkpoint else 0
         if step > self.last_step:
-            raise UserError(f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}.")
+            raise UserError(
+                f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}."
+            )
         if checkpoint:
             checkpoints.check_optimizer_can_load(checkpoint, job.args)
         if (root / f"iter_{folder.finished_step:07d}").exists() and folder.finished_step > step:
@@ -136,7 +138,9 @@ datasets.is_distributed = True  # type: ignore[attr-defined]
 def _check_start(start: Path, tokenizer: str | None) -> None:
     """Megatron starts from random weights when `load` names nothing."""
     if not checkpointing.checkpoint_exists(str(start)):
-        raise UserError(f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders.")
+        raise UserError(
+            f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."
+        )
     if (start.parent / INFO_FILE).exists():
         theirs = read_info(start.parent)["settings"].get("tokenizer")
         if theirs and tokenizer and theirs != tokenizer:

@@ -1,0 +1,100 @@
+"""Run a function on real gloo (or NCCL) ranks, forked from a server that has imported Megatron once."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@dataclass
+class Outcome:
+    codes: list
+    output: str
+    results: list
+
+    def ok(self):
+        assert not any(self.codes), self.output
+        return self
+
+    def refused(self, *words):
+        assert any(self.codes), self.output
+        for word in words:
+            assert word in self.output, self.output
+        assert "Traceback" not in self.output, self.output
+        return self
+
+
+class Ranks:
+    """Like torchrun, it kills the other ranks once one has failed."""
+
+    def __init__(self, function, *args, ranks=1, env=None, **kwargs):
+        self.scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self.scratch.name)
+        shared = dict(
+            os.environ, WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
+        )
+        shared |= env or {}
+        self.processes = [
+            _context.Process(target=_main, args=(function, args, kwargs, shared, rank, self.folder))
+            for rank in range(ranks)
+        ]
+        for process in self.processes:
+            process.start()
+
+    def wait(self, timeout=300, kill_others=True):
+        deadline, failed_at = time.monotonic() + timeout, None
+        while any(process.is_alive() for process in self.processes):
+            if kill_others and failed_at is None and any(process.exitcode for process in self.processes):
+                failed_at = time.monotonic()
+            timed_out = time.monotonic() > deadline
+            if timed_out or (failed_at and time.monotonic() > failed_at + 1):
+                for process in self.processes:
+                    process.kill()
+                assert not timed_out, f"The ranks hang:\n{self.output()}"
+            time.sleep(0.02)
+        files = [self.folder / f"{rank}.pickle" for rank in range(len(self.processes))]
+        results = [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]
+        outcome = Outcome([process.exitcode for process in self.processes], self.output(), results)
+        self.scratch.cleanup()
+        return outcome
+
+    def output(self):
+        return "".join(file.read_text() for file in sorted(self.folder.glob("*.txt")))
+
+
+def on_ranks(function, *args, **kwargs):
+    return Ranks(function, *args, **kwargs).wait()
+
+
+def _main(function, args, kwargs, env, rank, folder):
+    os.environ.clear()
+    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
+    log = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    import torch
+
+    torch.set_num_threads(1)
+    try:
+        (folder / f"{rank}.pickle").write_bytes(pickle.dumps(function(*args, **kwargs)))
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+        sys.__stderr__.flush()
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)
