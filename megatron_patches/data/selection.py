@@ -31,7 +31,8 @@ class Selection:
             largest = int(max(tokens[:SAMPLED_TOKENS].max(), tokens[-SAMPLED_TOKENS:].max()))
             if largest >= vocab_size:
                 raise UserError(
-                    f"The tokenizer does not fit the data: it has {vocab_size} tokens, and {prefix} uses id {largest}."
+                    f"The tokenizer does not fit the data: it has {vocab_size} tokens, "
+                    f"and {prefix} uses id {largest}."
                 )
 
 

@@ -88,4 +88,4 @@ class Alarms:
                 return f"{dead} experts had no token for {self.window} steps. {advice}"
             case _:
                 advice = lower if self.gains else "Use balancer=id."
-                return f"the biases span {span:.3g}, more than sigmoid scores can, so they decide the routing. {advice}"
+                return f"the biases span {span:.3g}, more than the scores can. {advice}"

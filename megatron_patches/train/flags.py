@@ -26,7 +26,7 @@ def _actions() -> dict[str, list[argparse.Action]]:
 
 @functools.cache
 def _spellings() -> dict[str, tuple[argparse.Action, str | None]]:
-    """Each key that is accepted: an option such as `no_rope_fusion`, or a dest such as `apply_rope_fusion`."""
+    """Each accepted key: an option such as `no_rope_fusion`, or a dest such as `apply_rope_fusion`."""
     actions = [action for group in _actions().values() for action in group]
     options = {canonical(option): (action, option) for action in actions for option in action.option_strings}
     return options | {canonical(dest): (group[0], None) for dest, group in _actions().items()}

@@ -17,7 +17,7 @@ from megatron_patches.train.output import Output
 
 
 def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> None:
-    """Train in this process, once. `callbacks` makes further Megatron callbacks, after Megatron is imported."""
+    """Train in this process, once. `callbacks` makes further callbacks, once Megatron is imported."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()  # an orphaned rank would train on, and keep the folder locked
     _default_environment(config)
@@ -72,7 +72,7 @@ def _cause(error: BaseException, output: Output) -> str:
         return str(error)
     details = "".join(traceback.format_exception(error))
     if os.strerror(errno.ENOSPC) in details:
-        return "no space is left on the device. Free some; the same command then resumes from the last checkpoint."
+        return "no space is left on the device. Free some; the same command then resumes the run."
     if isinstance(error, OSError) or output.path is not None:
         return "".join(traceback.format_exception_only(error)).strip()
     return details

@@ -125,7 +125,7 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
         return "The layout cannot work: Megatron's MoE layers need sequence_parallel with tensor parallelism."
     interleaved = chunks > 1 or flags.get("num_layers_per_virtual_pipeline_stage")
     if interleaved and (pp == 1 or batch // (micro * dp) < pp):
-        return "The layout cannot work: an interleaved pipeline needs two or more stages, and a micro-batch for each."
+        return "The layout cannot work: interleaving needs two or more stages, and a micro-batch for each."
     return None
 
 

@@ -123,7 +123,8 @@ def _data_flags(data: Selection, user: Flags) -> Flags:
     rows = user.get("padded_vocab_size") or user.get("vocab_size") or size
     if rows < size:
         raise UserError(
-            f"The tokenizer does not fit the model: {data.tokenizer_file} has {size} tokens, the model {rows}."
+            f"The tokenizer does not fit the model: {data.tokenizer_file} has {size} tokens, "
+            f"the model {rows}."
         )
     # Training needs only the vocabulary's size and its end token. The padding is the same in every layout.
     return flags | {
