@@ -1,0 +1,10 @@
+# A trained Medium model goes on at a constant, low learning rate, with gains 1,000 times smaller.
+# The paper's other arms: balancer.ki=6e-3 balancer.kd=6e-3, and balancer=frozen.
+extends: medium
+balancer: {name: id, ki: 6e-6, kd: 6e-6}
+megatron:
+  pretrained_checkpoint: ???   # required: a run folder, or a folder of Megatron checkpoints
+  lr: 3e-5
+  lr_decay_style: constant
+  lr_warmup_iters: 0           # not given
+  train_iters: 10_000          # not given

@@ -1,0 +1,10 @@
+# The Large model: Medium with 10 of 768 experts.
+extends: medium
+megatron:
+  num_experts: 768
+  moe_router_topk: 10
+
+  # Not given.
+  pipeline_model_parallel_size: 4
+  recompute_granularity: selective
+  recompute_modules: [moe]

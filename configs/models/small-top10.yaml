@@ -1,0 +1,5 @@
+# The Small model with 10 of 768 experts.
+extends: small-top3
+megatron:
+  moe_router_topk: 10
+  micro_batch_size: 1   # not given

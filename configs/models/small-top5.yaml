@@ -1,0 +1,4 @@
+# The Small model with 5 of 768 experts.
+extends: small-top3
+megatron:
+  moe_router_topk: 5
