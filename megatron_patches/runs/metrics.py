@@ -52,6 +52,11 @@ def over_mean(load_R: Array, counts_RE: Array) -> Array:
     return (load_R * counts_RE.shape[-1] - total_R) / np.maximum(total_R, 1)
 
 
+def load_over_mean(counts_RE: Array) -> Array:
+    """`n / m` for each expert; 0 for a router that saw no token."""
+    return counts_RE / np.maximum(counts_RE.mean(-1, keepdims=True), 1e-9)
+
+
 def violations(counts_RE: Array) -> dict[str, Array]:
     return {
         "maxvio": over_mean(counts_RE.max(-1), counts_RE),
