@@ -1,5 +1,9 @@
-"""Watch each step's signals, and say when routing goes wrong and what to change."""
+"""Watch each step's signals, and say when routing goes wrong and what to change.
 
+docs/metrics.md gives the reason for each threshold.
+"""
+
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +12,33 @@ import numpy as np
 from megatron_patches.runs.metrics import Array
 from megatron_patches.runs.store import router_names
 
-#: Steps in a row for which a condition must hold.
-PATIENCE = {"collapse": 5, "oscillation": 8, "dead experts": 1, "swamped scores": 5}
+#: A condition is judged on this many steps, so that a spike raises no alarm.
+PATIENCE = 8
+#: Of the way from an even load to one expert taking every token.
 COLLAPSE_SHARE = 0.5
+#: Noise worsens 1/4 of the errors in a step, and 1/6 under a rule that corrects all of it at once.
+OSCILLATION_WORSENING = 0.05
 OSCILLATION_CORRELATION = -0.1
-OSCILLATION_FLOORS = 8
+OSCILLATION_MAXVIO = 0.5
+#: A mean change of the bias in one step that default gains do not sustain.
+LARGE_BIAS_STEP = 0.025
+#: Above this correlation, the same experts are overloaded step after step.
+LASTING_CORRELATION = 0.3
 DEAD_SHARE = 0.02
 #: Tokens that an average expert must get in a window before one with none counts as dead.
 DEAD_EVIDENCE = 30
-SWAMPING_SPAN = 1.0
+#: The scores span less than 1; the rest is room for the kick that follows a healthy run's spike.
+SWAMPING_SPAN = 1.5
+
+_WATCHED = ("maxvio", "bias_span", "bias_step", "error_correlation", "worsening_share")
+_CALMER = "Lower megatron.lr, or raise megatron.lr_warmup_iters."
+_STRONGER = {
+    "aux_loss": "Raise balancer.alpha, or use balancer=id.",
+    "sign": "Raise balancer.rate, or use balancer=id.",
+    "frozen": "Use balancer=id with small gains.",
+    "none": "Use balancer=id.",
+    "quantile": "Lower balancer.rho if it is above 0, or else megatron.lr.",
+}
 
 
 @dataclass(frozen=True)
@@ -33,59 +55,72 @@ class Alarms:
         self.names, self.experts, self.topk = router_names(info), info["experts"], info["topk"]
         self.balancer, self.window = balancer, window
         self.gains = " and ".join(f"balancer.{gain}" for gain in gains)
-        self.streaks = {kind: np.zeros(len(self.names), int) for kind in PATIENCE}
-        self.quiet_from = dict.fromkeys(PATIENCE, 0)
+        self.recent: deque[list[Array]] = deque(maxlen=PATIENCE)
+        self.quiet_from: dict[str, int] = {}
 
     def check(self, record: Any) -> list[Alarm]:
+        self.recent.append([record[signal].copy() for signal in _WATCHED])
+        if len(self.recent) < PATIENCE:
+            return []
+        recent = np.array(self.recent)
+        mean, least = (dict(zip(_WATCHED, rows, strict=True)) for rows in (recent.mean(0), recent.min(0)))
         step, alarms = int(record["step"]), []
-        for kind, (holds_R, severity_R) in self._conditions(record).items():
-            self.streaks[kind] = (self.streaks[kind] + 1) * holds_R
-            affected = np.flatnonzero(self.streaks[kind] >= PATIENCE[kind])
+        for kind, (holds_R, severity_R) in self._conditions(record, mean, least).items():
+            affected = np.flatnonzero(holds_R)
             if len(affected) == 0:
                 continue
-            if step >= self.quiet_from[kind]:
+            if step >= self.quiet_from.get(kind, 0):
                 router = affected[severity_R[affected].argmax()]
                 others = f" and {len(affected) - 1} more" if len(affected) > 1 else ""
-                place = f"{kind} in {self.names[router]}{others} at step {step}"
-                alarms.append(Alarm(kind, step, f"{place}: {self._explain(kind, record, router)}"))
-            self.quiet_from[kind] = step + self.window
+                finding = self._finding(kind, float(severity_R[router]))
+                advice = self._advice(kind, {signal: values[router] for signal, values in mean.items()})
+                message = f"{kind} in {self.names[router]}{others} at step {step}: {finding}. {advice}"
+                alarms.append(Alarm(kind, step, message))
+            self.quiet_from[kind] = step + max(self.window, PATIENCE) + 1
         return alarms
 
-    def _conditions(self, record: Any) -> dict[str, tuple[Array, Array]]:
-        maxvio, floor, span = record["maxvio"], record["maxvio_floor"], record["bias_span"]
-        ceiling = self.experts / self.topk - 1
-        swinging = (record["error_correlation"] < OSCILLATION_CORRELATION) & (record["bias_step"] > 0)
+    def _conditions(
+        self, record: Any, mean: dict[str, Array], least: dict[str, Array]
+    ) -> dict[str, tuple[Array, Array]]:
+        """For each kind: the routers in which it holds, and how severe it is in each."""
+        noise, ceiling = 2 * record["maxvio_floor"], self.experts / self.topk - 1
+        uneven = mean["maxvio"] > max(OSCILLATION_MAXVIO, noise)
         evident = record["assignments"] * self.window >= DEAD_EVIDENCE * self.experts
         return {
-            "collapse": (maxvio > max(COLLAPSE_SHARE * ceiling, 2 * floor), maxvio),
-            "oscillation": (swinging & (maxvio > OSCILLATION_FLOORS * floor), maxvio),
+            "collapse": (least["maxvio"] > max(COLLAPSE_SHARE * ceiling, noise), mean["maxvio"]),
+            "oscillation": (uneven & _overshoots(mean), mean["maxvio"]),
             "dead experts": (evident & (record["dead_share"] > DEAD_SHARE), record["dead_share"]),
-            "swamped scores": (span > SWAMPING_SPAN, span),
+            "swamped scores": (least["bias_span"] > SWAMPING_SPAN, record["bias_span"]),
         }
 
-    def _explain(self, kind: str, record: Any, router: int) -> str:
-        maxvio, span = record["maxvio"][router], record["bias_span"][router]
-        lower = "Raise balancer.rho." if self.balancer == "quantile" else f"Lower {self.gains}."
-        stronger = {
-            "aux_loss": "Raise balancer.alpha, or use balancer=id.",
-            "sign": "Raise balancer.rate, or use balancer=id.",
-            "frozen": "Use balancer=id with small gains.",
-            "none": "Use balancer=id.",
-            "quantile": "Lower balancer.rho or the learning rate, or lengthen its warm-up.",
-        }.get(self.balancer, f"Raise {self.gains}, or lower the learning rate.")
-        # A bias that jumps and a load that does not persist mean overshoot; otherwise the rule lags.
-        overshoots = record["bias_step"][router] > 0.01 and record["error_correlation"][router] < 0.3
+    def _finding(self, kind: str, severity: float) -> str:
         match kind:
             case "collapse":
-                share = (maxvio + 1) * self.topk / self.experts
-                advice = f"The bias overshoots. {lower}" if overshoots else stronger
-                return f"one expert takes {share:.0%} of the tokens (MaxVio {maxvio:.3g}). {advice}"
+                share = (severity + 1) * self.topk / self.experts
+                return f"one expert takes {share:.0%} of the tokens (MaxVio {severity:.3g})"
             case "oscillation":
-                return f"the overload moves to other experts at every step (MaxVio {maxvio:.3g}). {lower}"
+                return f"the overload moves to other experts at every step (MaxVio {severity:.3g})"
             case "dead experts":
-                dead = round(float(record["dead_share"][router]) * self.experts)
-                advice = lower if overshoots or span > SWAMPING_SPAN else stronger
-                return f"{dead} experts had no token for {self.window} steps. {advice}"
+                dead = round(severity * self.experts)
+                return f"{dead} of {self.experts} experts had no token for {self.window} steps"
             case _:
-                advice = lower if self.gains else "Use balancer=id."
-                return f"the biases span {span:.3g}, more than the scores can. {advice}"
+                return f"the biases span {severity:.3g}, and the scores less than 1"
+
+    def _advice(self, kind: str, mean: dict[str, Any]) -> str:
+        """The rule overshoots, or it lags, or the router's weights move faster than any rule can follow."""
+        lasting = mean["error_correlation"] > LASTING_CORRELATION
+        if _overshoots(mean) or mean["bias_step"] > LARGE_BIAS_STEP:
+            weaker = "Raise balancer.rho." if self.balancer == "quantile" else f"Lower {self.gains}."
+            return f"The bias overshoots. {weaker}"
+        if self.gains and (mean["bias_span"] > 1 or not lasting):
+            return f"The router changes faster than the bias can follow. {_CALMER}"
+        return _STRONGER.get(self.balancer, f"Raise {self.gains}, or lower megatron.lr.")
+
+
+def _overshoots(mean: dict[str, Any]) -> Any:
+    """Hardly any error grows in place, because the bias turns each one into its opposite."""
+    correlation, bias_step = mean["error_correlation"], mean["bias_step"]
+    # When a few experts take everything in turn, the correlation is near 0.
+    jumps = (correlation < LASTING_CORRELATION) & (bias_step > LARGE_BIAS_STEP)
+    swings = (correlation < OSCILLATION_CORRELATION) & (bias_step > 0)
+    return (mean["worsening_share"] < OSCILLATION_WORSENING) & (swings | jumps)

@@ -1,9 +1,8 @@
 """The progress line, and alarms on the console."""
 
-import shutil
+import os
 import time
 from collections import deque
-from datetime import timedelta
 from typing import Any, TextIO
 
 import numpy as np
@@ -35,14 +34,13 @@ class Progress(Messages):
     def __init__(self, stream: TextIO, last_step: int) -> None:
         super().__init__(stream)
         self.last_step = last_step
-        self.live = stream.isatty()
+        self.live = stream.isatty() and os.environ.get("TERM") != "dumb"
         self.line_is_open = False
         self.printed_at = -np.inf
         self.recent_seconds: deque[float] = deque(maxlen=20)
 
     def start(self, info: dict[str, Any], history: Array) -> None:
-        self.routers = next(iter(router_groups(np.array(info["is_mtp"])).values()))
-        self.topk = info["topk"]
+        self.is_mtp, self.topk = np.array(info["is_mtp"]), info["topk"]
 
     def say(self, message: str) -> None:
         super().say("\n" * self.line_is_open + message)
@@ -50,25 +48,42 @@ class Progress(Messages):
 
     def step(self, records: Array, counts_RE: Array) -> None:
         record, now = records[0], time.monotonic()
-        step = int(record["step"])
+        steps_left = max(0, self.last_step - int(record["step"]))
         self.recent_seconds.append(float(record["step_seconds"]))
-        if not self.live and step < self.last_step and now - self.printed_at < PLAIN_LINE_SECONDS:
+        if not self.live and steps_left and now - self.printed_at < PLAIN_LINE_SECONDS:
             return
         self.printed_at = now
         seconds = float(np.median(self.recent_seconds))
-        line = (
-            f"step {step}/{self.last_step}  loss {record['lm_loss']:.4f}  "
-            f"MaxVio {record['maxvio'][self.routers].mean():.2f} (floor {record['maxvio_floor']:.2f})  "
-            f"{record['assignments'][0] / self.topk / seconds:,.0f} tokens/s  "
-            f"{timedelta(seconds=round(max(0, self.last_step - step) * seconds))} left"
-        )
-        if self.live:
-            print(
-                f"\r{line[: shutil.get_terminal_size().columns - 1]}\x1b[K",
-                end="",
-                file=self.stream,
-                flush=True,
-            )
-            self.line_is_open = True
-        else:
+        speed = record["assignments"].max() / self.topk / seconds
+        line = describe_step(record, self.is_mtp, self.last_step)
+        line += f"  {_amount(speed)} tokens/s  {_duration(steps_left * seconds)} left"
+        if not self.live:
             self.say(line)
+            return
+        # A line that wraps cannot be rewritten. A terminal that was never sized reports 0.
+        width = os.get_terminal_size(self.stream.fileno()).columns or len(line) + 1
+        line = line if len(line) < width else line.replace("  ", " ")[: width - 1]
+        print(f"\r{line}\x1b[K", end="", file=self.stream, flush=True)
+        self.line_is_open = True
+
+
+def describe_step(record: Any, is_mtp: Array, last_step: int) -> str:
+    """MaxVio is the mean over the backbone's routers."""
+    routers = next(iter(router_groups(is_mtp).values()))
+    return (
+        f"step {record['step']}/{last_step}  loss {record['lm_loss']:.3f}  "
+        f"MaxVio {record['maxvio'][routers].mean():.2f} (floor {record['maxvio_floor']:.2f})"
+    )
+
+
+def _amount(count: float) -> str:
+    return f"{count / 1e6:.2f}M" if count >= 1e6 else f"{count:,.0f}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    return (
+        f"{days}d{hours:02}h" if days else f"{hours}h{minutes:02}m" if hours else f"{minutes}m{seconds:02}s"
+    )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megatron_patches.runs.alarms import Alarm
-from megatron_patches.runs.metrics import ROUTER_SIGNALS, Array
+from megatron_patches.runs.metrics import ROUTER_SIGNALS, Array, load_over_mean
 from megatron_patches.runs.recorder import Listener
 from megatron_patches.runs.store import router_names
 from megatron_patches.runs.summary import Summary, router_groups
@@ -109,17 +109,12 @@ class Wandb(Dashboard):
         self.run.summary.update(self.summary.values())
 
 
-def load_octaves(counts_RE: Array) -> Array:
-    """log2 of each expert's load over the mean, cut off at `HEAT_MAP_OCTAVES` either way."""
-    ratio = counts_RE / np.maximum(counts_RE.mean(-1, keepdims=True), 1e-9)
-    return np.log2(ratio.clip(2.0**-HEAT_MAP_OCTAVES, 2.0**HEAT_MAP_OCTAVES))
-
-
 def heat_map(counts_RE: Array) -> Any:
     import wandb
     from matplotlib import colormaps
 
-    pixels = colormaps["RdBu_r"](load_octaves(counts_RE) / (2 * HEAT_MAP_OCTAVES) + 0.5, bytes=True)[..., :3]
+    octaves = np.log2(load_over_mean(counts_RE).clip(2.0**-HEAT_MAP_OCTAVES, 2.0**HEAT_MAP_OCTAVES))
+    pixels = colormaps["RdBu_r"](octaves / (2 * HEAT_MAP_OCTAVES) + 0.5, bytes=True)[..., :3]
     routers, experts = counts_RE.shape
     pixels = pixels.repeat(max(4, 256 // routers), axis=0).repeat(max(1, 768 // experts), axis=1)
     caption = "Rows: layers from the top, then MTP. Columns: experts. Red: 8x the mean load. Blue: an eighth."

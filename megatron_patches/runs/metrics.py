@@ -20,7 +20,7 @@ OUTPUT_UNIT = 2.0**-30
 ROUTER_SIGNALS = (
     *("maxvio", "minvio", "top10_share", "maxvio_micro", "maxvio_rank", "ep_imbalance", "dead_share"),
     *("dropped_share", "gate_share", "bias_step", "bias_drift", "bias_span", "error_correlation"),
-    *("overridden_share", "output_magnitude"),
+    *("worsening_share", "overridden_share", "output_magnitude"),
 )
 STEP_SIGNALS = ("lm_loss", "grad_norm", "step_seconds", "maxvio_floor")
 
@@ -105,8 +105,9 @@ class Monitor:
         divisor_R = np.maximum(total_R, 1)
         busiest = max(1, round(experts / 10))
         by_rank = counts_RE.reshape(len(counts_RE), self.expert_ranks, -1).sum(-1)
-        deviation_RE = (counts_RE - total_R[:, None] / experts).astype(np.float32)
-        norms_R = np.linalg.norm(deviation_RE, axis=-1) * np.linalg.norm(memory["deviation"], axis=-1)
+        deviation_RE = over_mean(counts_RE.T, counts_RE).T.astype(np.float32, order="C")
+        before_RE = memory["deviation"]
+        norms_R = np.linalg.norm(deviation_RE, axis=-1) * np.linalg.norm(before_RE, axis=-1)
         idle_RE = np.where(counts_RE > 0, np.int32(0), memory["idle_steps"] + 1)
         values: dict[str, Any] = violations(counts_RE) | {
             "assignments": total_R,
@@ -119,7 +120,8 @@ class Monitor:
             "dropped_share": tallies["dropped"] / divisor_R,
             "bias_step": np.abs(bias_RE - memory["bias"]).mean(-1),
             "bias_span": np.ptp(bias_RE, axis=-1),
-            "error_correlation": (deviation_RE * memory["deviation"]).sum(-1) / np.maximum(norms_R, 1e-30),
+            "error_correlation": (deviation_RE * before_RE).sum(-1) / np.maximum(norms_R, 1e-30),
+            "worsening_share": (before_RE * (deviation_RE - before_RE) > 0).mean(-1),
         }
         if tallies["output_calls"].any():
             values["overridden_share"] = tallies["overridden"] / divisor_R

@@ -1,6 +1,5 @@
 """Open the wandb run before Megatron does, so that training goes on when wandb cannot be reached."""
 
-import contextlib
 import os
 import shlex
 from collections.abc import Callable
@@ -15,39 +14,39 @@ FINISH_SECONDS = 40
 
 def open_wandb(folder: RunFolder, megatron_config: dict[str, Any], say: Callable[[str], None]) -> Any:
     """Megatron's later `wandb.init` returns this run. Its id belongs to the folder, never to the name."""
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run reports to wandb
     import wandb
 
-    settings = folder.config["wandb"]
+    wanted = folder.config["wandb"]
+    # For the whole process, because Megatron's `wandb.init` would otherwise ask for a login again.
+    settings = {"console": "off", "silent": True, "reinit": "return_previous"}
+    settings |= {"init_timeout": CONNECT_SECONDS, "finish_timeout": FINISH_SECONDS}
 
-    def start(**mode: str) -> Any:
+    def start() -> Any:
         return wandb.init(
-            project=settings["project"],
-            entity=settings["entity"],
-            name=settings["name"] or folder.path.resolve().name,
-            group=settings["group"] or folder.config["experiment"],
+            project=wanted["project"],
+            entity=wanted["entity"],
+            name=wanted["name"] or folder.path.resolve().name,
+            group=wanted["group"] or folder.config["experiment"],
             id=folder.info["wandb_id"],
             resume="allow",
             dir=str(folder.path),
             config=megatron_config,
-            settings=wandb.Settings(
-                console="off", silent=True, init_timeout=CONNECT_SECONDS, finish_timeout=FINISH_SECONDS
-            ),
-            **mode,
         )
 
-    reason = "WANDB_MODE says so"
+    reason = "its mode is set to offline"
     try:
-        offline = os.environ.get("WANDB_MODE", "online") in ("offline", "dryrun", "disabled")
-        if not offline and not wandb.login(prompt=False, verify=False):
+        mode = wandb.setup(wandb.Settings(**settings)).settings.mode
+        if mode not in ("offline", "dryrun", "disabled") and not wandb.login(prompt=False, verify=False):
             raise wandb.errors.AuthenticationError("no login")
         run = start()
     except wandb.errors.Error as error:
         # Not the error's own text, which can quote the key.
         no_login = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
-        reason = "there is no valid login" if no_login else "its server cannot be reached"
-        with contextlib.suppress(Exception):
-            wandb.teardown()
-        run = start(mode="offline")
+        reason = "there is no valid login" if no_login else "its server does not answer, or refuses the run"
+        wandb.teardown(exit_code=1)
+        wandb.setup(wandb.Settings(**settings, mode="offline"))
+        run = start()
     if run.offline:
         say(f"wandb is offline: {reason}. To upload: wandb sync {shlex.quote(str(Path(run.dir).parent))}")
     elif not run.disabled:

@@ -53,7 +53,7 @@ function nearest(values, x) {
   return i > 0 && x - values[i - 1] < values[i] - x ? i - 1 : i;
 }
 
-// A card with a canvas. Plots that share an `axis`, {full, view, label, tick}, zoom together.
+// A card with a canvas. Plots that share an `axis`, {full, view, label, ticks}, zoom together.
 class Plot {
   constructor(parent, title, hint, axis, onZoom) {
     this.axis = axis;
@@ -164,8 +164,9 @@ class LineChart extends Plot {
         trace(curve.x, curve.high);
         trace(curve.x.toReversed(), curve.low.toReversed());
         pen.fill();
+        stroke({ x: curve.x, y: curve.high }, 0.8, 0.4); // or a short peak would be too thin to see
       }
-      if (curve.trend && !dashed) stroke(curve, 0.8, 0.45);
+      if (curve.trend && !dashed) stroke(curve, 0.8, 0.55);
     }
     for (const { curve, colour, dashed } of lines) {
       pen.fillStyle = pen.strokeStyle = colour;

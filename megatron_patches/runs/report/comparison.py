@@ -166,7 +166,7 @@ def _all_seeds_differ(members: list[Member]) -> bool:
 
 def _group_name(seeds: list[Member], everyone: list[Member]) -> str:
     names = [member.name for member in seeds]
-    prefix = os.path.commonprefix(names)
+    prefix = os.path.commonprefix(names)  # noqa: RUF071
     tells_apart = prefix and sum(member.name.startswith(prefix) for member in everyone) == len(names)
     return f"{prefix}*" if len(names) > 1 and tells_apart else ", ".join(names)
 

@@ -25,7 +25,7 @@ class Chart(NamedTuple):
     #: The maximum over the layers, not their mean.
     worst: bool = False
     table: str = "records"
-    #: A chart that never leaves this value says nothing, and is left out.
+    #: A curve that never leaves this value says nothing, and is left out.
     idle: float | None = None
 
 
@@ -42,6 +42,7 @@ CHARTS = (
     Chart("bias", "Bias span", "bias_span", "Largest minus smallest; the scores span under 1", idle=0),
     Chart("bias", "Overridden choices", "overridden_share", "Share that the bias changed", idle=0),
     Chart("bias", "Error correlation", "error_correlation", "With the step before; negative is overshoot"),
+    Chart("bias", "Worsening errors", "worsening_share", "Share that grew in place; near 0 is overshoot"),
     Chart("load", "Busiest 10% of experts", "top10_share", "Their share of the assignments"),
     Chart("load", "Dead experts", "dead_share", "Share without a token for a whole window"),
     Chart("load", "MaxVio per micro-batch", "maxvio_micro", "What one forward pass sees", log=True),

@@ -49,15 +49,15 @@ def render_page(comparison: Comparison, table: Table) -> str:
 
 
 def _chart(comparison: Comparison, chart: Chart) -> dict[str, Any] | None:
-    found = [curves(setting, chart) for setting in comparison.settings]
-    every = [curve for parts in found for curve in parts.values()]
-    if all((curve.low == chart.idle).all() and (curve.high == chart.idle).all() for curve in every):
-        return None
     series = [
-        {part: _curve(curve, len(setting.members)) for part, curve in parts.items()}
-        for setting, parts in zip(comparison.settings, found, strict=True)
+        {
+            part: _curve(curve, len(setting.members))
+            for part, curve in curves(setting, chart).items()
+            if (curve.low != chart.idle).any() or (curve.high != chart.idle).any()
+        }
+        for setting in comparison.settings
     ]
-    return chart._asdict() | {"series": series}
+    return chart._asdict() | {"series": series} if any(series) else None
 
 
 def _curve(curve: Curve, seeds: int) -> dict[str, Any]:

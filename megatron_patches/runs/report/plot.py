@@ -21,7 +21,7 @@ def render_plot(comparison: Comparison, format: str) -> bytes:
         for setting in comparison.settings:
             curve = next(iter(curves(setting, chart).values()))
             marker = "o" if len(curve.steps) == 1 else ""
-            axes.fill_between(curve.steps, curve.low, curve.high, color=setting.colour, alpha=0.15, lw=0)
+            axes.fill_between(curve.steps, curve.low, curve.high, color=setting.colour, alpha=0.2, lw=0.8)
             style = {"lw": 0.6, "alpha": 0.45} if curve.trend else {"lw": 1.6, "marker": marker}
             (line,) = axes.plot(curve.steps, curve.middle, color=setting.colour, **style)
             if curve.trend:

@@ -144,7 +144,7 @@ def _number(value: float, column: Column) -> str:
 
 def _range(row: dict[Column, tuple[float, float, float]], column: Column) -> str:
     _, low, high = row[column]
-    return "" if math.isnan(low) else f"{_number(low, column)}-{_number(high, column)}"
+    return f"{_number(low, column)}-{_number(high, column)}" if low < high else ""
 
 
 def _aligned(lines: list[list[str]]) -> str:
