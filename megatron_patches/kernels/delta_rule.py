@@ -1,5 +1,6 @@
-"""Gated DeltaNet's operators in torch, with fla's signatures, for machines where fla cannot run."""
+"""Gated DeltaNet's operators, with fla's signatures, for machines where fla's own cannot run."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -54,3 +55,18 @@ def gated_delta_rule(
     out = (q * from_start) @ torch.stack(states[:-1]) + ((q @ k.mT) * decay) @ torch.stack(values)
     out = out.unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
     return out[:, :length].to(dtype), None
+
+
+def fla_refuses_gated_backward() -> bool:
+    """On Hopper, Triton 3.4 to 3.7.0 miscompiles that kernel; fla then raises unless it has TileLang."""
+    from fla import utils
+
+    miscompiles = utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
+    return miscompiles and find_spec("tilelang") is None
+
+
+def gated_delta_rule_by_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Any:
+    """The same rule through fla's KDA kernels, which allow a decay for each channel of a head."""
+    from fla.ops.kda import chunk_kda
+
+    return chunk_kda(q, k, v, g[..., None].expand(k.shape).contiguous(), beta)

@@ -10,13 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
-from megatron_patches.kernels.routing import count
+from megatron_patches.kernels import backend
+from megatron_patches.kernels.assignments import Assignments, sort_assignments
+from megatron_patches.kernels.experts_triton import TritonExperts
+from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_to_autograd
 
 
 def routed_experts(x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> Tensor:
     """[T, H]: each token's weighted sum over its experts. fc1 is [E, 2F, H], gate first; fc2 [E, H, F]."""
-    slots_TK, height, overflow = _tile(experts_TK, len(fc1))
+    assignments = sort_assignments(experts_TK, len(fc1))
+    if backend.uses_triton(x_TH) and len(x_TH):
+        return TritonExperts.apply(x_TH, weights_TK, fc1, fc2, assignments)
+    slots_TK, height, overflow = _tile(experts_TK, assignments)
     tiles = len(fc1) + len(overflow)
     x = _Spread.apply(x_TH, slots_TK, tiles * height).unflatten(0, (tiles, height))
     gate, up = _TiledLinear.apply(x, fc1, overflow).chunk(2, dim=-1)
@@ -25,12 +30,12 @@ def routed_experts(x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor, fc1: Te
     return (y_TKH * weights_TK[..., None]).sum(1).to(x_TH.dtype)
 
 
-def _tile(experts_TK: Tensor, experts: int) -> tuple[Tensor, int, Tensor]:
+def _tile(experts_TK: Tensor, assignments: Assignments) -> tuple[Tensor, int, Tensor]:
     """Each assignment's row among all tiles, the height of a tile, and each overflow tile's expert."""
-    height = 2 * (3 * experts_TK.numel() // (4 * experts) + 1)  # about 1.5 mean loads
-    counts_E = count(experts_TK, experts)
-    sorted_A, order_A = experts_TK.flatten().sort(stable=True)
-    place_A = torch.arange(len(order_A), device=order_A.device) - (counts_E.cumsum(0) - counts_E)[sorted_A]
+    order_A, counts_E = assignments.order, assignments.counts()
+    experts, sorted_A = len(counts_E), experts_TK.flatten()[order_A]
+    height = 2 * (3 * len(order_A) // (4 * experts) + 1)  # about 1.5 mean loads
+    place_A = torch.arange(len(order_A), device=order_A.device) - assignments.offsets[sorted_A]
     extra_E = (counts_E - 1).clamp(min=0) // height
     first_extra_E = experts + extra_E.cumsum(0) - extra_E
     rows_A = place_A + height * torch.where(place_A < height, sorted_A, first_extra_E[sorted_A] - 1)
@@ -68,7 +73,7 @@ class _TiledLinear(torch.autograd.Function):
             return grad_x, None, None
         buffer, own = gradient_buffer(weight), len(weight)
         grad, x = grad.to(buffer.dtype).mT, x.to(buffer.dtype)
-        buffer.baddbmm_(grad[:own], x[:own]).index_add_(0, overflow, grad[own:] @ x[own:])
+        add_rows(buffer.baddbmm_(grad[:own], x[:own]), overflow, grad[own:] @ x[own:])
         return grad_x, hand_to_autograd(weight, buffer), None
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of Qwen3.8-Next's gated residual."""
+"""The arithmetic of Qwen3.8-Next's gated residual. On a GPU the model compiles it into fused kernels."""
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,17 @@ def read(
     x = mean_i(sigmoid(up silu(down vec(N) / S))_i * N_i)
     gates = 2 sigmoid(write vec(N) / S)
     """
-    count = streams_TSH.shape[1]
-    normed_TSH = F.rms_norm(streams_TSH.float(), norm_SH.shape[1:], eps=eps) * (1 + norm_SH.float())
-    normed_TSH = normed_TSH.to(down.dtype)
-    flat = normed_TSH.flatten(1)
-    mix_TSH = torch.sigmoid(F.linear(F.silu(F.linear(flat, down) / count), up)).view_as(normed_TSH)
-    gates_TS = None if write is None else 2 * torch.sigmoid(F.linear(flat, write) / count)
-    return (mix_TSH * normed_TSH).mean(1), gates_TS
+    count, rank = streams_TSH.shape[1], len(down)
+    streams_TSH = streams_TSH.float()
+    mean_square = torch.linalg.vecdot(streams_TSH, streams_TSH)[..., None] / streams_TSH.shape[2]
+    normed_TSH = (streams_TSH * torch.rsqrt(mean_square + eps) * (1 + norm_SH.float())).to(down.dtype)
+    if write is not None:
+        # One product for both, padded to the multiple of 8 columns that tensor cores need.
+        down = torch.cat((down, write, write.new_zeros(-(rank + count) % 8, write.shape[1])))
+    low = F.linear(normed_TSH.flatten(1), down) / count
+    mix_TSH = torch.sigmoid(F.linear(F.silu(low[:, :rank]), up)).view_as(normed_TSH)
+    gates_TS = None if write is None else 2 * torch.sigmoid(low[:, rank : rank + count])
+    return (mix_TSH * normed_TSH).sum(1) / count, gates_TS
 
 
 def write(streams_TSH: Tensor, output_TH: Tensor, gates_TS: Tensor) -> Tensor:

@@ -10,6 +10,14 @@ def gradient_buffer(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.float32) if main_grad is None else main_grad
 
 
+def add_rows(buffer: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`buffer[index] += rows` in a fixed order: on a GPU `index_add_` races, and on a CPU `index_put_` does."""
+    if buffer.is_cuda:
+        buffer.index_put_((index,), rows.to(buffer.dtype), accumulate=True)
+    else:
+        buffer.index_add_(0, index, rows.to(buffer.dtype))
+
+
 def hand_to_autograd(weight: Tensor, buffer: Tensor) -> Tensor:
     """What `backward` returns for a weight whose gradient was added to `buffer`."""
     if buffer is not getattr(weight, "main_grad", None):

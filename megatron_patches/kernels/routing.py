@@ -6,28 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
+from megatron_patches.kernels import backend
+from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_to_autograd
+from megatron_patches.kernels.routing_triton import TritonRoute
 
-
-def count(experts_TK: Tensor, experts: int) -> Tensor:
-    """Assignments per expert. `bincount` would wait for the device."""
-    experts_A = experts_TK.reshape(-1)
-    return experts_A.new_zeros(experts).scatter_add_(
-        0, experts_A, experts_A.new_ones(()).expand_as(experts_A)
-    )
+#: The reference scores this many tokens at a time, which keeps the dense scores in a CPU's cache.
+ROWS = 256
 
 
 def route(x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> tuple[Tensor, Tensor]:
-    """The fp32 sigmoid scores [T, K] and the indices [T, K] of the K largest `score + bias`."""
-    return _Route.apply(x_TH, weight_EH, bias_E, topk)
+    """Each token's fp32 weights [T, K] and experts [T, K]: those with the largest `sigmoid + bias`.
+
+    The weights are the scores without the bias. As in Megatron, they sum to 1 unless K is 1.
+    """
+    if backend.uses_triton(x_TH):
+        return TritonRoute.apply(x_TH, weight_EH, bias_E, topk)
+    scores_TK, experts_TK = _Route.apply(x_TH, weight_EH, bias_E, topk)
+    return scores_TK / (scores_TK.sum(-1, keepdim=True) + 1e-20) if topk > 1 else scores_TK, experts_TK
 
 
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> Any:
-        scores_TE = F.linear(x_TH.float(), weight_EH.float()).sigmoid_()
-        experts_TK = (scores_TE if bias_E is None else scores_TE + bias_E).topk(topk).indices
-        scores_TK = scores_TE.gather(1, experts_TK)
+        def choose(x: Tensor) -> tuple[Tensor, Tensor]:
+            scores = F.linear(x, float_weight).sigmoid_()
+            experts = (scores if bias_E is None else scores + bias_E).topk(topk).indices
+            return scores.gather(1, experts), experts
+
+        float_weight = weight_EH.float()
+        chosen = map(choose, x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS))
+        scores_TK, experts_TK = map(torch.cat, zip(*chosen, strict=True))
         ctx.save_for_backward(x_TH, scores_TK, experts_TK)
         ctx.weight = weight_EH
         ctx.mark_non_differentiable(experts_TK)
@@ -41,7 +49,6 @@ class _Route(torch.autograd.Function):
         grad_weight = None
         if ctx.needs_input_grad[1]:
             buffer = gradient_buffer(ctx.weight)
-            rows_AH = (grad_TK[..., None] * x_TH[:, None]).flatten(0, 1)
-            buffer.index_add_(0, experts_TK.flatten(), rows_AH.to(buffer.dtype))
+            add_rows(buffer, experts_TK.flatten(), (grad_TK[..., None] * x_TH[:, None]).flatten(0, 1))
             grad_weight = hand_to_autograd(ctx.weight, buffer)
         return grad_x.to(x_TH.dtype), grad_weight, None, None

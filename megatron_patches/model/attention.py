@@ -11,7 +11,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
-from megatron_patches.kernels.delta_rule import gated_delta_rule
+from megatron_patches.kernels import delta_rule
 
 
 class CausalAttention(nn.Module):
@@ -58,7 +58,9 @@ class DeltaNet(GatedDeltaNet):
     def _setup_variant_attrs(self) -> None:
         super()._setup_variant_attrs()
         if self.gdn_backend == "torch":
-            self.gated_delta_rule = gated_delta_rule
+            self.gated_delta_rule = delta_rule.gated_delta_rule
+        elif self.gdn_backend == "fla" and delta_rule.fla_refuses_gated_backward():
+            self.gated_delta_rule = delta_rule.gated_delta_rule_by_kda
 
 
 class SigmoidDeltaNet(DeltaNet):

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch.nn.functional as F
 
+PARTS = ("dispatcher", "experts", "loss")
+
 # Options that only Megatron's own modules implement. Our dispatcher needs our experts.
 _NEEDS_STOCK_EXPERTS = (
     *("fp8", "fp4", "add_bias_linear", "moe_latent_size", "moe_apply_probs_on_input", "delay_wgrad_compute"),
@@ -13,6 +15,21 @@ _NEEDS_STOCK_EXPERTS = (
     *("overlap_moe_expert_parallel_comm", "moe_expert_rank_capacity_factor", "use_cpu_initialization"),
 )
 _NEEDS_STOCK_DISPATCHER = ("moe_expert_capacity_factor", "moe_shared_expert_overlap", "batch_invariant_mode")
+_NEEDS_STOCK_LOSS = (
+    *(
+        "share_embeddings_and_output_weights",
+        "use_mup",
+        "mtp_kl_loss_weight",
+        "mtp_detach_heads",
+        "logit_dtype",
+    ),
+    *(
+        "mtp_loss_early_backward",
+        "defer_embedding_wgrad_compute",
+        "fp16_lm_cross_entropy",
+        "cross_entropy_loss_fusion",
+    ),
+)
 
 
 def stock_parts(config: Any, optimizer: str) -> dict[str, str]:
@@ -29,6 +46,9 @@ def stock_parts(config: Any, optimizer: str) -> dict[str, str]:
         dispatcher.append("the flex (DeepEP) dispatcher")
     if config.expert_tensor_parallel_size > 1:
         dispatcher.append("expert_tensor_parallel_size")
+    loss = [option for option in _NEEDS_STOCK_LOSS if getattr(config, option, None)]
+    if config.tensor_model_parallel_size > 1 or config.gtp_weight_remat_size > 1:
+        loss.append("tensor parallelism")
     return {
-        part: reasons[0] for part, reasons in (("dispatcher", dispatcher), ("experts", experts)) if reasons
+        part: reasons[0] for part, reasons in zip(PARTS, (dispatcher, experts, loss), strict=True) if reasons
     }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.jit import jit_fuser
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.residual_connection import ResidualConnection
@@ -16,6 +17,8 @@ from megatron_patches.model.norm import replicated_parameter
 
 STREAMS = 4
 RANK_DIVISOR = 8
+
+_read, _write = jit_fuser(gated_residual.read), jit_fuser(gated_residual.write)
 
 
 class StreamReader(nn.Module):
@@ -35,7 +38,7 @@ class StreamReader(nn.Module):
                 weight.data.copy_(config.init_method(torch.empty(weight.shape)))
 
     def forward(self, streams: Tensor) -> Any:
-        x, gates = gated_residual.read(
+        x, gates = _read(
             _by_stream(streams),
             self.norm_weight.view(STREAMS, -1),
             self.down_weight,
@@ -64,7 +67,7 @@ class GatedConnection(ResidualConnection):
     ) -> Tensor:
         (output, bias), (streams, gates) = branch, state
         output = F.dropout(output if bias is None else output + bias, dropout_probability, training)
-        return gated_residual.write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
+        return _write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
 
 
 def _by_stream(streams: Tensor) -> Tensor:

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import tensor_parallel
+from megatron.core.jit import jit_fuser
 from megatron.core.tensor_observation import is_observing_tensor
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megatron_patches.kernels.routing import count, route
+from megatron_patches.kernels.assignments import sort_assignments
+from megatron_patches.kernels.routing import route
 
 
 class IndexRouter(TopKRouter):
@@ -50,8 +52,6 @@ class IndexRouter(TopKRouter):
             return (weights if weights.shape == experts.shape else weights.gather(1, experts)), experts
         self._maintain_float32_expert_bias()
         weights, experts = route(input.flatten(0, -2), self.weight, self.expert_bias, self.topk)
-        if self.topk > 1:
-            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         if self.config.moe_router_topk_scaling_factor:
             weights = weights * self.config.moe_router_topk_scaling_factor
         return weights, experts
@@ -76,10 +76,10 @@ class IndexMoELayer(MoELayer):
 
     def _mix_across_ranks(self, x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor) -> Tensor:
         group, local = self.ep_group, self.num_local_experts
-        sent_E = count(experts_TK, self.config.num_moe_experts)
+        assignments = sort_assignments(experts_TK, self.config.num_moe_experts)
+        order_A, sent_E = assignments.order, assignments.counts()
         received_E = torch.empty_like(sent_E)
         dist.all_to_all_single(received_E, sent_E, group=group)
-        order_A = experts_TK.flatten().argsort(stable=True)
         place_TK = order_A.argsort().view_as(experts_TK)
         rows = _Copies.apply(x_TH, order_A, place_TK)
         # The layer's one wait for the device: an all-to-all takes its sizes from the host.
@@ -90,7 +90,12 @@ class IndexMoELayer(MoELayer):
         rows = self.experts(rows, experts[:, None], weights_TK.new_ones(len(rows), 1))
         rows = tensor_parallel.all_to_all(group, rows, sent, received)
         y_TKH = _Copies.apply(rows, place_TK.flatten(), order_A[:, None]).unflatten(0, place_TK.shape)
-        return (y_TKH * weights_TK[..., None]).sum(1).to(x_TH.dtype)
+        return _weighted_sum(y_TKH, weights_TK)
+
+
+@jit_fuser
+def _weighted_sum(y_TKH: Tensor, weights_TK: Tensor) -> Tensor:
+    return (y_TKH * weights_TK[..., None]).sum(1).to(y_TKH.dtype)
 
 
 class _Copies(torch.autograd.Function):

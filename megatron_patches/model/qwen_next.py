@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import utils as stages
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from megatron_patches.errors import UserError
 from megatron_patches.model.gated_residual import STREAMS, StreamReader
+from megatron_patches.model.head import FusedLossModel
 from megatron_patches.model.spec import LayerSpecs
 
 
@@ -26,7 +26,7 @@ class QwenNextConfig(GPTModelConfig):
     stock_parts: list[str] = field(default_factory=list)
 
 
-class QwenNextModel(GPTModel):
+class QwenNextModel(FusedLossModel):
     """With the gated residual, the decoder and the MTP modules run on STREAMS copies of the embedding."""
 
     def __init__(self, gated_residual: bool, **kwargs: Any) -> None:
@@ -76,6 +76,7 @@ class QwenNextBuilder(GPTModelBuilder):
         )
         return QwenNextModel(
             model.gated_residual,
+            fused_loss="loss" not in model.stock_parts,
             config=config,
             transformer_layer_spec=TransformerBlockSubmodules(
                 layers, None if model.gated_residual else specs.norm

@@ -1,0 +1,161 @@
+"""Whole training steps through `idbal train`, with `kernels: auto` beside `kernels: megatron`.
+
+python -m benchmarks.step tiny [KEY=VALUE]...   # any config, on this machine's device
+python -m benchmarks.step --slices              # slices of the Small model on one 80 GB GPU
+python -m benchmarks.step --balancer            # what balancing and metrics add to a step
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+H100_PEAK = 989e12
+WARM_UP_STEPS, TIMED_STEPS = 2, 3
+ONE_GPU = [
+    *("small-top3", "data=[]", "megatron.mock_data=true", "megatron.tokenizer_type=NullTokenizer"),
+    *("megatron.vocab_size=248320", "megatron.expert_model_parallel_size=1", "megatron.eval_iters=0"),
+]
+# Adam's state for 768 experts does not fit on one card, even at four layers.
+SGD = ["megatron.optimizer=sgd", "megatron.sgd_momentum=0", "megatron.use_distributed_optimizer=false"]
+SGD += ["megatron.overlap_param_gather=false"]
+
+
+def sized(layers, micro_batch, batch, *more):
+    sizes = {"num_layers": layers, "micro_batch_size": micro_batch, "global_batch_size": batch}
+    return [*ONE_GPU, *(f"megatron.{name}={size}" for name, size in sizes.items()), *more]
+
+
+SLICES = {
+    "4 layers, 768 experts, SGD": sized(4, 1, 2, *SGD),
+    "4 layers, 96 experts, Adam": sized(4, 2, 8, "megatron.num_experts=96"),
+}
+# All 21 routers of 768 experts, and one GPU's share of a step on 64. The experts are narrowed to fit.
+FULL_DEPTH = sized(20, 2, 16, "megatron.moe_ffn_hidden_size=32", *SGD)
+
+
+def timed_run(words, *options):
+    """Median seconds a step, and more, from a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.step", "--into", folder, *options, *words]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if not Path(folder, "result.json").exists():
+            sys.exit(done.stdout + done.stderr)
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def train_and_time(words, folder, replay):
+    import torch
+
+    from megatron_patches.config import load_config
+    from megatron_patches.train.launch import train
+
+    def callbacks():
+        from megatron.training import get_args
+        from megatron.training.callbacks import Callback
+
+        class Timer(Callback):
+            def on_train_step_start(self, context):
+                torch.cuda.synchronize()
+                starts.append(time.perf_counter())
+                if len(starts) <= WARM_UP_STEPS + TIMED_STEPS:
+                    return
+                args, state = get_args(), context.train_state
+                result = {
+                    "seconds": statistics.median(
+                        b - a for a, b in list(zip(starts, starts[1:], strict=False))[WARM_UP_STEPS:]
+                    ),
+                    "tokens": args.global_batch_size * args.seq_length,
+                    "operations": state.num_floating_point_operations_so_far / state.iteration,
+                    "peak": torch.cuda.max_memory_allocated() / 2**30,
+                    "loss": float(context.loss_dict["lm loss"]),
+                }
+                if replay:
+                    result["balancing"] = replay_balancing(context, args)
+                Path(folder, "result.json").write_text(json.dumps(result))
+                os._exit(0)  # before Megatron saves a checkpoint
+
+        starts = []
+        return [Timer()]
+
+    if torch.cuda.is_available():
+        from benchmarks.gpu import tune_quickly
+
+        tune_quickly()
+    train(load_config(words[0], [*words[1:], f"run.dir={folder}/run"]), callbacks)
+
+
+def replay_balancing(context, args):
+    """Seconds for a step's counting, update and metrics alone, so with nothing to hide behind.
+
+    Any wait for the device before the results are collected raises an error.
+    """
+    import gc
+
+    import torch
+
+    from megatron_patches.hooks import BalancerCallback
+    from megatron_patches.kernels.assignments import sort_assignments
+
+    (balancing,) = (found for found in gc.get_objects() if type(found) is BalancerCallback)
+    x = torch.randn(args.seq_length, args.micro_batch_size, args.hidden_size, device="cuda").bfloat16()
+    calls = [(tap, tap.router.forward(x)) for tap in balancing.controller.taps]
+    for _, (_, chosen) in calls:
+        sort_assignments(chosen, args.num_experts)  # the experts need it in any case
+    seconds = []
+    for _ in range(20):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        torch.cuda.set_sync_debug_mode("error")
+        balancing.on_train_step_start(context)
+        for tap, output in calls * (args.global_batch_size // args.micro_batch_size):
+            tap._after_router(tap.router, (x,), {}, output)
+        with balancing.controller.finishing_gradients():
+            pass
+        balancing.on_train_step_end(context)
+        torch.cuda.set_sync_debug_mode("default")
+        balancing._handover.wait()
+        seconds.append(time.perf_counter() - began)
+        context.train_state.iteration += 1
+    return statistics.median(seconds)
+
+
+def compare(name, words):
+    ours, stock = (timed_run([*words, f"kernels={kernels}"]) for kernels in ("auto", "megatron"))
+    line = f"{name}: {ours['seconds']:.3f} s a step, {stock['seconds']:.3f} s with kernels=megatron"
+    line += f" ({stock['seconds'] / ours['seconds']:.1f}x); {ours['tokens'] / ours['seconds']:,.0f} tokens/s"
+    if ours["peak"]:
+        line += f", {ours['operations'] / ours['seconds'] / H100_PEAK:.1%} of an H100's peak"
+        line += f"; peak {ours['peak']:.1f} and {stock['peak']:.1f} GiB"
+    print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--slices", action="store_true")
+    parser.add_argument("--balancer", action="store_true")
+    parser.add_argument("--into", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.into:
+        train_and_time(options.words, options.into, options.balancer)
+    if options.words:
+        compare(" ".join(options.words), options.words)
+    for name, words in SLICES.items() if options.slices else ():
+        compare(name, words)
+    if options.balancer:
+        result = timed_run(FULL_DEPTH, "--balancer")
+        share = result["balancing"] / result["seconds"]
+        print(
+            f"Balancing and metrics: {1e3 * result['balancing']:.2f} ms of a {result['seconds']:.2f} s step "
+            f"({share:.2%}), without a host sync; {result['tokens'] / result['seconds']:,.0f} tokens/s"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Top-K routing and its sparse backward in Triton. The reference is in routing.py."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from megatron_patches.kernels.assignments import sort_assignments
+from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
+
+
+@triton.jit
+def _top_k(  # type: ignore[no-untyped-def]
+    logits, bias, weights, scores, experts,
+    EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    """One token. A tie goes to the lower index, and NaN scores still give K different experts."""
+    token = tl.program_id(0).to(tl.int64)
+    expert, slot = tl.arange(0, PADDED), tl.arange(0, SLOTS)
+    keys = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=0.0))
+    if bias is not None:
+        keys += tl.load(bias + expert, expert < EXPERTS, other=0.0)
+    keys = tl.where(expert < EXPERTS, tl.where(keys > -3e38, keys, -3e38), float("-inf"))
+    chosen = tl.zeros((SLOTS,), tl.int32)
+    for rank in range(TOPK):
+        best = tl.min(tl.where(keys == tl.max(keys), expert, PADDED))
+        chosen = tl.where(slot == rank, best, chosen)
+        keys = tl.where(expert == best, float("-inf"), keys)
+    used, at = slot < TOPK, token * TOPK + slot
+    picked = tl.where(used, tl.sigmoid(tl.load(logits + token * EXPERTS + chosen)), 0.0)
+    tl.store(experts + at, chosen, used)
+    tl.store(scores + at, picked, used)
+    tl.store(weights + at, picked / (tl.sum(picked) + 1e-20) if TOPK > 1 else picked, used)
+
+
+@triton.jit
+def _token_gradient(  # type: ignore[no-untyped-def]
+    grads, scores, experts, weight, logit_grads, out,
+    HIDDEN: tl.constexpr, PADDED: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
+    """One token: the gradients of its K logits, and from K rows of the weight, that of its input."""
+    token = tl.program_id(0).to(tl.int64)
+    column, slot = tl.arange(0, PADDED), tl.arange(0, SLOTS)
+    used, at = slot < TOPK, token * TOPK + slot
+    grad, score = tl.load(grads + at, used, other=0.0), tl.load(scores + at, used, other=0.0)
+    if TOPK > 1:
+        divisor = tl.sum(score) + 1e-20
+        grad = (grad - tl.sum(grad * score) / divisor) / divisor
+    grad *= score * (1 - score)
+    tl.store(logit_grads + at, grad, used)
+    total = tl.zeros((PADDED,), tl.float32)
+    for rank in tl.static_range(TOPK):
+        row = weight + tl.load(experts + token * TOPK + rank) * HIDDEN
+        total += tl.sum(tl.where(slot == rank, grad, 0.0)) * tl.load(row + column, column < HIDDEN, other=0.0)
+    tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
+
+
+@triton.jit
+def _add_router_gradient(  # type: ignore[no-untyped-def]
+    logit_grads,
+    x,
+    buffer,
+    order,
+    offsets,
+    HIDDEN: tl.constexpr,
+    TOPK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """One expert's row, summed over its tokens in order: no atomics, so the result is repeatable."""
+    expert, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    end = tl.load(offsets + expert + 1).to(tl.int32)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(tl.load(offsets + expert).to(tl.int32), end, ROWS):
+        row = start + tl.arange(0, ROWS)
+        place = tl.load(order + row, row < end, other=0).to(tl.int32)
+        at = (place // TOPK).to(tl.int64)[:, None] * HIDDEN + column[None, :]
+        inputs = tl.load(x + at, (row < end)[:, None] & (column < HIDDEN)[None, :], other=0.0)
+        total += tl.load(logit_grads + place, row < end, other=0.0)[:, None] * inputs
+    target = buffer + expert * HIDDEN + column
+    updated = tl.load(target, column < HIDDEN) + tl.sum(total, 0)
+    tl.store(target, updated.to(buffer.dtype.element_ty), column < HIDDEN)
+
+
+class TritonRoute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> Any:
+        x_TH, experts = x_TH.contiguous(), len(weight_EH)
+        logits_TE = float32_product(x_TH, weight_EH.T)
+        weights_TK, scores_TK = (logits_TE.new_empty(len(x_TH), topk) for _ in range(2))
+        experts_TK = torch.empty_like(scores_TK, dtype=torch.int64)
+        padded, ctx.slots = triton.next_power_of_2(experts), triton.next_power_of_2(topk)
+        _top_k[(len(x_TH),)](
+            *(logits_TE, bias_E, weights_TK, scores_TK, experts_TK, experts, padded, topk, ctx.slots),
+            num_warps=max(1, min(8, padded // 1024)),
+        )
+        ctx.save_for_backward(x_TH, scores_TK)
+        ctx.weight, ctx.experts = weight_EH, experts_TK  # the same object, which remembers its sort
+        ctx.mark_non_differentiable(experts_TK)
+        ctx.set_materialize_grads(False)
+        return weights_TK, experts_TK
+
+    @staticmethod
+    def backward(ctx: Any, grad_TK: Tensor, _: Any) -> Any:
+        (x_TH, scores_TK), weight = ctx.saved_tensors, ctx.weight
+        (experts, hidden), topk = weight.shape, scores_TK.shape[1]
+        grad_x, logit_grads = torch.empty_like(x_TH), torch.empty_like(scores_TK)
+        padded = triton.next_power_of_2(hidden)
+        _token_gradient[(len(x_TH),)](
+            *(grad_TK.contiguous(), scores_TK, ctx.experts, weight, logit_grads, grad_x),
+            *(hidden, padded, topk, ctx.slots),
+            num_warps=max(1, min(8, padded // 1024)),
+        )
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, None, None
+        buffer = gradient_buffer(weight)
+        _add_router_gradient[(experts, triton.cdiv(hidden, 128))](
+            logit_grads, x_TH, buffer, *sort_assignments(ctx.experts, experts), hidden, topk, 64, 128
+        )
+        return grad_x, hand_to_autograd(weight, buffer), None, None
+
+
+def float32_product(left: Tensor, right: Tensor) -> Tensor:
+    """Tensor cores multiply half-precision inputs exactly and add in fp32, so nothing needs casting."""
+    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()

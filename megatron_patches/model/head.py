@@ -1,0 +1,53 @@
+"""A GPT model whose LM and MTP heads are fused with their loss."""
+
+from typing import Any
+
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_observation import is_observing_tensor
+from torch import Tensor
+
+from megatron_patches.kernels.loss import linear_cross_entropy
+
+
+class FusedLossModel(GPTModel):
+    """Megatron calls the output layer and then the loss, for MTP too, with no hook around both.
+
+    So while a loss is wanted the output layer passes its input on, and the loss applies the weight.
+    The layer is still called, because that is what waits for an overlapped parameter gather.
+    """
+
+    def __init__(self, fused_loss: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fused_loss = fused_loss and self.post_process and not self.share_embeddings_and_output_weights
+        self._fusing = False
+        if self.fused_loss:
+            self._logits, self.output_layer.forward = self.output_layer.forward, self._logits_or_input
+
+    def _logits_or_input(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return (hidden, None) if self._fusing else self._logits(hidden, *args, **kwargs)
+
+    def _postprocess(self, hidden_states: Tensor, **kwargs: Any) -> Any:
+        labels, mask = kwargs["labels"], kwargs.get("loss_mask")
+        wants_logits = kwargs.get("output_processor") or any(
+            map(is_observing_tensor, ("output_logits", "mtp_logits"))
+        )
+        if not self.fused_loss or labels is None or wants_logits:
+            return super()._postprocess(hidden_states, **kwargs)
+        # The loss is not told the mask, so the labels carry it: they count from 1, and 0 is left out,
+        # which is also what Megatron fills in when it shifts them for MTP.
+        kwargs["labels"] = labels + 1 if mask is None else (labels + 1) * (mask != 0)
+        self._fusing = True
+        try:
+            return super()._postprocess(hidden_states, **kwargs)
+        finally:
+            self._fusing = False
+
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool = False) -> Any:
+        """Labels are [batch, time] and logits [time, batch, ...]. Only the MTP heads ask for the argmax."""
+        if not self._fusing:
+            return super().compute_language_model_loss(labels, logits, return_argmax)
+        losses, predictions = linear_cross_entropy(
+            logits.flatten(0, 1), self.output_layer.weight, labels.T.flatten() - 1, last_use=not return_argmax
+        )
+        losses = losses.view(logits.shape[:2]).T.contiguous()
+        return (losses, predictions.view(logits.shape[:2]) + 1) if return_argmax else losses
