@@ -1,0 +1,145 @@
+"""A run under a real one-node Slurm on loopback: `apt-get install slurmctld slurmd slurm-client munge`."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from megatron_patches import load_run
+from tests.cluster.support import AWKWARD, SUBMIT, recorded_bytes, saved_step, until
+from tests.support.ranks import free_port
+from tests.support.training import MICRO
+
+pytestmark = pytest.mark.skipif(
+    os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))),
+    reason="needs Slurm and munge, and root to start them",
+)
+
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+AuthInfo=socket={home}/munge.socket,cred_expire=10
+StateSaveLocation={home}
+SlurmdSpoolDir={home}/spool
+SlurmctldPidFile={home}/slurmctld.pid
+SlurmdPidFile={home}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+MpiDefault=none
+ReturnToService=2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=1 RealMemory=1
+PartitionName=low Nodes={host} Default=YES PriorityTier=1 GraceTime=300
+PartitionName=high Nodes={host} PriorityTier=2
+"""
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with tempfile.TemporaryDirectory() as folder:  # short, for the paths of sockets
+        home, host = Path(folder), socket.gethostname().partition(".")[0]
+        home.chmod(0o755)
+        conf = SLURM_CONF.format(home=home, host=host, ports=[free_port(), free_port()])
+        (home / "slurm.conf").write_text(conf)
+        (home / "key").touch(0o600)
+        (home / "key").write_bytes(os.urandom(64))
+        env = os.environ | {"SLURM_CONF": str(home / "slurm.conf"), "PYTHON": sys.executable}
+
+        def run(*command):
+            return subprocess.run(command, env=env, cwd=home, capture_output=True, text=True).stdout.strip()
+
+        def start(*command):
+            with (home / "log").open("a") as log:
+                daemons.append(subprocess.Popen(command, env=env, stdout=log, stderr=log))
+
+        daemons = []
+        try:
+            files = {"socket": "munge.socket", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+            start("munged", "--foreground", *(f"--{option}={home / name}" for option, name in files.items()))
+            until((home / "munge.socket").exists, (home / "log").read_text, 30)
+            start("slurmctld", "-D")
+            start("slurmd", "-D")
+            until(lambda: run("sinfo", "-h", "-plow", "-o%T") == "idle", (home / "log").read_text, 60)
+            yield run
+            run("scancel", "--user=root")  # this cluster's jobs
+            until(lambda: not run("squeue", "-h"), "the end of all jobs", 60)
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait(60)
+
+
+class Job:
+    def __init__(self, slurm, run, *words):
+        options = ["--no-check", "--gpus-per-node=0", "--time=60", "--out", run]
+        self.slurm, self.run = slurm, run
+        self.id = slurm(SUBMIT, *options, *words, "device=cpu").split()[1].rstrip(":")
+
+    def fact(self, name):
+        return self.slurm("scontrol", "show", "job", self.id).partition(f" {name}=")[2].split()[0]
+
+    def log(self):
+        return "".join(path.read_text() for path in self.run.glob(f"slurm-{self.id}.out"))
+
+    def wait_until(self, condition):
+        until(lambda: condition() or self.fact("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), self.log)
+        assert condition(), self.log()
+
+    def wait_for_state(self, state):
+        self.wait_until(lambda: self.fact("JobState") == state)
+
+    def wait_for_a_step(self):
+        before = recorded_bytes(self.run)
+        self.wait_until(lambda: recorded_bytes(self.run) > before)
+
+    def update(self, *changes):
+        self.slurm("scontrol", "update", f"JobId={self.id}", *changes)
+
+
+def test_a_run_goes_on_after_the_time_limit_and_a_preemption_then_ends(slurm, tmp_path):
+    run, config = tmp_path / AWKWARD, tmp_path / f"{AWKWARD}.yaml"
+    config.write_text(f"extends: {MICRO}\nmegatron: {{train_iters: 5000, eval_iters: 0}}")
+    job = Job(slurm, run, config)
+
+    job.wait_until(lambda: "Starting on" in job.log())
+    job.update("TimeLimit=10")  # as long as the warning, which is therefore due
+    job.wait_for_state("PENDING")
+    first_stop = saved_step(run)
+    assert first_stop == load_run(run).steps[-1] and job.fact("Restarts") == "1"
+
+    job.update("TimeLimit=60")
+    job.wait_for_a_step()
+    slurm("sbatch", "--partition=high", "--wrap=true")
+    job.wait_for_state("PENDING")
+    assert first_stop < saved_step(run) == load_run(run).steps[-1] and not (run / "finished").exists()
+
+    last = saved_step(run) + 2
+    config.write_text(config.read_text().replace("5000", str(last)))
+    job.wait_for_state("COMPLETED")
+    assert load_run(run).steps.tolist() == list(range(1, last + 1))
+    assert job.fact("Restarts") == "2" and f"Finished at step {last}." in job.log().splitlines()[-1]
+
+
+def test_a_failing_job_is_not_requeued(slurm, tmp_path):
+    job = Job(slurm, tmp_path / "run", MICRO, "balancer.ki=-1")
+    job.wait_for_state("FAILED")
+    assert job.fact("Restarts") == "0" and "balancer.ki must be" in job.log()
+
+
+def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
+    job = Job(slurm, tmp_path / "run", MICRO, "megatron.train_iters=5000")
+    job.wait_for_a_step()
+    slurm("scancel", job.id)
+    job.wait_for_state("CANCELLED")
+    assert job.fact("Restarts") == "0" and saved_step(job.run) == load_run(job.run).steps[-1]
