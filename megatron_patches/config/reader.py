@@ -18,6 +18,9 @@ MAX_DEPTH = 16
 MAX_NODES = 50_000  # with aliases expanded
 MAX_FILES = 64  # read through `extends`
 
+# YAML 1.1 reads 030000 as 12288, and 1:30 as 90.
+_OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0_*[0-9][0-9_]*|[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
+
 Tree = dict[str, Any]
 
 
@@ -36,30 +39,46 @@ def read_tree(source: str | Path, overrides: Iterable[str] = ()) -> Tree:
 
 
 def apply_overrides(tree: Tree, overrides: Iterable[str]) -> Tree:
+    """Their order matters only for the same key: `balancer.rate=1 balancer=sign` keeps the rate."""
+    update: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise UserError(f"The override '{key[:40]}' is not of the form key=value, as in balancer.kd=0.")
+        if canonical(key) == "extends":
+            raise UserError("'extends' only works inside a YAML file.")
+        if not text.strip() and canonical(key).startswith("megatron."):  # often an unset shell variable
+            raise UserError(f"The override {key}= has no value. For Megatron's default, write {key}=null.")
         # Only lists, mappings and null need YAML. Other text is converted by the setting that takes
         # it, so a name such as `007`, `no` or `run #1` stays as typed.
         structured = text.lstrip().startswith(("[", "{")) or text.lower() in ("", "null")
         value: Any = _parse(f"value: {text}".encode(), key)["value"] if structured else text
         for part in reversed(key.split(".", MAX_DEPTH)):
             value = {part: value}
-        tree = merge(tree, _normalise(value, f"the override of {key}"))
-    return tree
+        update = _merge_mappings(update, _normalise(value, f"the override of {key}"))
+    return merge(tree, update)
 
 
 def merge(base: Tree, update: Tree) -> Tree:
-    """`update` over `base`. Later keys come last, and another balancer starts from its own defaults."""
+    """`update` over `base`. Another balancer starts from its own defaults."""
+    old, new = (_merge_mappings({}, tree).get("balancer", {}) for tree in (base, update))
+    if "name" in new and canonical(new["name"]) != canonical(old.get("name", "id")):
+        base = {key: value for key, value in base.items() if key != "balancer"}
+    return _merge_mappings(base, update)
+
+
+def _merge_mappings(base: Tree, update: Tree) -> Tree:
+    """Later keys come last. An empty section, such as one whose lines are all comments, changes nothing."""
     merged = dict(base)
     for key, value in update.items():
+        if key == "balancer" and not isinstance(value, dict):
+            if value is None:
+                raise UserError("balancer has no value. To train without one, write balancer=none.")
+            value = {"name": value}
         old = merged.pop(key, None)
-        if key == "balancer":
-            value = value if isinstance(value, dict) else {"name": "none" if value is None else value}
-            if old and "name" in value and canonical(value["name"]) != canonical(old.get("name", "id")):
-                old = None
-        merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+        if isinstance(old, dict) and isinstance(value, dict | None):
+            value = _merge_mappings(old, value or {})
+        merged[key] = value
     return merged
 
 
@@ -116,6 +135,15 @@ def _check_limits(data: bytes, where: str) -> None:
     depth = 0
     for nodes, event in enumerate(yaml.parse(data)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if (
+            isinstance(event, yaml.ScalarEvent)
+            and not event.style
+            and _OCTAL_OR_BASE_60.fullmatch(event.value)
+        ):
+            line = event.start_mark.line + 1  # type: ignore[union-attr]
+            raise UserError(f"{where}, line {line}: YAML would misread {event.value[:20]}. Put it in quotes.")
+        if nodes == 2 and isinstance(event, yaml.ScalarEvent) and event.value:  # perhaps a file with a key
+            raise UserError(f"{where} must hold a mapping such as 'balancer: id', not plain text.")
         if depth > MAX_DEPTH:
             raise UserError(f"{where} is nested deeper than the limit of {MAX_DEPTH} levels.")
         if nodes > MAX_NODES:

@@ -1,6 +1,7 @@
 """Convert what the user typed into the type that a setting takes."""
 
 import math
+import re
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -42,7 +43,11 @@ def convert(value: Any, kind: Any, key: str) -> Any:
         if canonical(value) not in _BOOLEANS:
             raise UserError(f"{key} must be true or false, got '{value}'.")
         return _BOOLEANS[canonical(value)]
-    return str(value) if kind is str else _number(value, kind, key)
+    if kind is not str:
+        return _number(value, kind, key)
+    if isinstance(value, bool):
+        raise UserError(f"{key} takes text, but YAML read its value as {value}. Put it in quotes.")
+    return str(value)
 
 
 def choose(value: Any, options: Any, key: str) -> Any:
@@ -78,8 +83,8 @@ def _mapping(value: Any, key: str) -> dict[str, Any]:
 
 
 def _number(value: Any, kind: type, key: str) -> int | float:
-    if kind is int and str(value).strip().lstrip("+-").isdecimal():
-        return int(value)
+    if kind is int and re.fullmatch(r"[-+]?\d{1,30}", str(value).strip()):
+        return int(value)  # exact, also beyond a float's 53 bits
     try:
         number = float(str(value))
     except ValueError:

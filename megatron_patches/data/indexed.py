@@ -73,6 +73,7 @@ def read_tokens(prefix: str) -> NDArray[Any]:
         raise UserError(f"{index} is cut short.")
     last_length = np.fromfile(index, "<i4", 1, offset=_HEADER.size + 4 * (sequences - 1))[0]
     last_offset = np.fromfile(index, "<i8", 1, offset=_HEADER.size + 12 * sequences - 8)[0]
-    if not data.exists() or data.stat().st_size < last_offset + int(last_length) * dtype.itemsize:
+    size = int(last_offset) + int(last_length) * dtype.itemsize
+    if not data.exists() or not 0 < size <= data.stat().st_size:
         raise UserError(f"{data} is missing or cut short.")
-    return np.memmap(data, dtype, mode="r")
+    return np.memmap(data, dtype, mode="r", shape=size // dtype.itemsize)

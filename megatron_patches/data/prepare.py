@@ -8,8 +8,9 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import replace
+from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from megatron_patches.data.sources import BLOCK_CHARS, Block, list_files, read_b
 from megatron_patches.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from megatron_patches.errors import UserError
 from megatron_patches.processes import die_with_parent
+from megatron_patches.runs.store import INFO_FILE, read_info
 from megatron_patches.staging import staged_folder
 
 FORMAT = 1
@@ -30,6 +32,8 @@ DEFAULT_VOCABULARY = 8192
 #: Characters that a new tokenizer is trained on, for each token of its vocabulary.
 SAMPLE_CHARS_A_TOKEN = 512
 SAMPLED_FILES = 256
+#: A tokenizer with a larger share of unknown tokens does not fit; judged from the millionth token on.
+MAX_UNKNOWN_SHARE = 0.1
 
 _worker: tuple[Tokenizer, str]
 
@@ -52,17 +56,20 @@ def prepare(
     with staged_folder(out) as folder:
         progress(done, total)
         if tokenizer is None:
-            codec = train_tokenizer(
-                _sample(files, field, SAMPLE_CHARS_A_TOKEN * vocab_size), vocab_size, workers
-            )
+            codec = train_tokenizer(_sample(files, field, SAMPLE_CHARS_A_TOKEN * vocab_size), vocab_size)
         else:
-            codec = load_tokenizer(tokenizer, eod_token)
-            if not eod_token and (Path(tokenizer) / MANIFEST_FILE).is_file():
-                codec = replace(codec, eod_id=read_manifest(Path(tokenizer))["tokenizer"]["eod_id"])
-        writer, empty = IndexedWriter(folder / PREFIX, codec.vocab_size), 0
+            codec = _load_with_its_end_token(tokenizer, eod_token)
+        writer, empty, unknown = IndexedWriter(folder / PREFIX, codec.vocab_size), 0, 0
         for tokens, ends, skipped, size in _encode_in_order(files, codec, field, workers):
             writer.add(tokens, ends)
             empty, done = empty + skipped, done + size
+            unknown += np.count_nonzero(tokens == codec.unknown_id)
+            unknown -= len(ends) * (codec.eod_id == codec.unknown_id)
+            if unknown > MAX_UNKNOWN_SHARE * writer.tokens and (writer.tokens >= 10**6 or done == total):
+                raise UserError(
+                    f"The tokenizer {tokenizer} does not fit the data: {unknown / writer.tokens:.0%} of the "
+                    "tokens are its unknown token. Choose one for this language, or none to train one."
+                )
             progress(done, total)
         if writer.documents == 0:
             raise UserError("The input holds no text.")
@@ -89,11 +96,28 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST_FILE).read_bytes())
         version = manifest["format"]
+        if version == FORMAT:
+            itemgetter("sha256", "tokens")(manifest)
+            itemgetter("file", "vocab_size", "eod_id", "sha256")(manifest["tokenizer"])
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / MANIFEST_FILE} is damaged or is not ours.") from None
     if version != FORMAT:
-        raise UserError(f"{folder} has format {version}; this release reads format {FORMAT}. Upgrade it.")
+        raise UserError(f"{folder} has format {version}, and this release reads format {FORMAT}.")
     return manifest
+
+
+def _load_with_its_end_token(source: str, eod_token: str | None) -> Tokenizer:
+    """A prepared folder and a run folder say which token ended their documents."""
+    path = Path(source).expanduser()
+    folder = path.parent if path.is_file() else path
+    recorded = None
+    if not eod_token and (folder / f"{PREFIX}.idx").is_file() and (folder / MANIFEST_FILE).is_file():
+        recorded = read_manifest(folder)["tokenizer"]
+    elif not eod_token and (folder / INFO_FILE).is_file():
+        recorded = read_info(folder).get("tokenizer")
+    if recorded and path in (folder, folder / recorded["file"]):
+        return load_tokenizer(str(folder / recorded["file"]), recorded["eod_id"])
+    return load_tokenizer(source, eod_token)
 
 
 def _sample(files: list[Path], field: str, chars: int) -> Iterator[str]:
@@ -120,6 +144,8 @@ def _encode_in_order(files: list[Path], codec: Tokenizer, field: str, workers: i
         while in_flight:
             in_flight.extend(islice(submitted, 1))
             yield in_flight.popleft().result()
+    except BrokenProcessPool:
+        raise UserError("A worker was killed, probably for lack of memory. Try fewer --workers.") from None
     finally:
         pool.shutdown(cancel_futures=True)
 

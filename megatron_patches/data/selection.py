@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from megatron_patches.data import builtin
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
 from megatron_patches.errors import UserError
 
-SAMPLED_TOKENS = 1 << 16
+SAMPLED_PLACES, TOKENS_A_PLACE = 32, 4096
 
 
 @dataclass
@@ -25,10 +27,11 @@ class Selection:
     tokenizer_file: Path | None = None
 
     def require_fit(self, vocab_size: int) -> None:
-        """Refuse data whose first or last tokens lie outside the vocabulary."""
+        """Refuse data with a token outside the vocabulary, judging by evenly spaced samples."""
         for prefix in (item for item in self.data_path if _weight(item) is None):
             tokens = read_tokens(prefix)
-            largest = int(max(tokens[:SAMPLED_TOKENS].max(), tokens[-SAMPLED_TOKENS:].max()))
+            starts = np.linspace(0, max(0, len(tokens) - TOKENS_A_PLACE), SAMPLED_PLACES, dtype=np.int64)
+            largest = int(max(tokens[start : start + TOKENS_A_PLACE].max() for start in starts))
             if largest >= vocab_size:
                 raise UserError(
                     f"The tokenizer does not fit the data: it has {vocab_size} tokens, "
@@ -70,6 +73,8 @@ def _add(selection: Selection, path: Path) -> None:
         name = manifest["sha256"][:16]
     elif Path(f"{prefix}.idx").is_file():
         name = prefix.name
+    elif index := next(path.glob("*.idx"), None):
+        raise UserError(f"data: name a data set in the folder {path}, as in data={index.with_suffix('')}")
     elif path.exists():
         raise UserError(
             f"data: {path} is not a prepared data set. Run: idbal prepare {path} --out data/corpus"

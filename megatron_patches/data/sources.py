@@ -29,7 +29,12 @@ class Block:
         A JSONL line is a document; so is a whole text file.
         """
         self._require_utf8(self.text, self.first_line, "is not UTF-8 text")
+        if (zero := self.text.find("\0")) >= 0:  # UTF-16 and binary files can be valid UTF-8
+            raise self._error(
+                self.first_line + self.text.count("\n", 0, zero), "is not UTF-8 text (a NUL byte)"
+            )
         if not self.path.name.lower().removesuffix(".gz").endswith(_JSONL_SUFFIXES):
+            self._refuse_misnamed_jsonl(field)
             is_blank_file = self.is_last and self.first_line == 1 and self.text.isspace()
             yield "" if is_blank_file else self.text, self.is_last
             return
@@ -37,6 +42,15 @@ class Block:
             if line.strip():
                 text = self._field(line, number, field)
                 yield "" if text.isspace() else text, True
+
+    def _refuse_misnamed_jsonl(self, field: str) -> None:
+        """The model would learn its braces and escapes."""
+        if self.first_line == 1 and self.text.startswith("{"):
+            try:
+                self._field(self.text.partition("\n")[0], 1, field)
+            except UserError:
+                return
+            raise self._error(1, "is JSONL, but the file's name says plain text. End the name in .jsonl")
 
     def _field(self, line: str, number: int, field: str) -> str:
         try:
@@ -70,22 +84,27 @@ class Block:
 
 def list_files(inputs: Iterable[Path]) -> list[Path]:
     """The files given, and those under the folders given, in name order and without hidden ones."""
-    files = []
-    for path in inputs:
+    seen: dict[Path, Path] = {}
+
+    def under(path: Path) -> Iterator[Path]:
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        if not path.is_dir():
-            if not path.is_file():
-                raise UserError(f"{path} is not a regular file. Save it to one first.")
-            files.append(path)
-            continue
-        found = []
-        for folder, folders, names in path.walk(follow_symlinks=True):
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            found += [folder / name for name in names if not name.startswith(".")]
-        if not found:
+        if (real := path.resolve()) in seen:
+            raise UserError(f"{path} would be read twice: it is also given as {seen[real]}.")
+        seen[real] = path
+        if path.is_dir():
+            for child in sorted(path.iterdir()):
+                yield from () if child.name.startswith(".") else under(child)
+        elif path.is_file():
+            yield path
+        else:
+            raise UserError(f"{path} is not a regular file. Save it to one first.")
+
+    files = []
+    for path in inputs:
+        if not (found := list(under(path))):
             raise UserError(f"The folder {path} holds no files.")
-        files += sorted(found)
+        files += found
     return files
 
 

@@ -21,9 +21,11 @@ class Tokenizer:
     vocab_size: int
     eod_id: int
     encode: Callable[[str], list[int]]
+    #: The id for text that it cannot encode, if it has one.
+    unknown_id: int | None
 
 
-def load_tokenizer(source: str, eod_token: str | None = None) -> Tokenizer:
+def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer:
     """From a tokenizer file, a folder that holds one (a prepared data set too), or a Hugging Face name."""
     path = Path(source).expanduser()
     if path.is_dir():
@@ -31,7 +33,7 @@ def load_tokenizer(source: str, eod_token: str | None = None) -> Tokenizer:
         if not files:
             raise UserError(f"{path} holds neither {HUGGING_FACE_FILE} nor {SENTENCEPIECE_FILE}.")
         path = files[0]
-    elif not path.exists() and path.suffix.lower() in (".json", ".model"):
+    elif not path.exists() and (path.suffix.lower() in (".json", ".model") or _is_surely_a_path(source)):
         raise UserError(f"The tokenizer {path} does not exist.")
     try:
         if path.is_file() and path.suffix.lower() != ".json":
@@ -43,7 +45,7 @@ def load_tokenizer(source: str, eod_token: str | None = None) -> Tokenizer:
         raise UserError(f"Cannot load the tokenizer {source}: {str(error).splitlines()[0]}") from None
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int, threads: int) -> Tokenizer:
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """A BPE model that can encode any text and keeps its white space."""
     import sentencepiece
 
@@ -68,7 +70,7 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, threads: int) -> Toke
             allow_whitespace_only_pieces=True,
             bos_id=-1,
             eos_id=1,
-            num_threads=threads,
+            num_threads=1,  # the model records it, and must be the same on every machine
             minloglevel=2,
         )
     except RuntimeError as error:
@@ -78,18 +80,22 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int, threads: int) -> Toke
     return _sentencepiece(model.getvalue(), None)
 
 
-def _sentencepiece(model: bytes, eod_token: str | None) -> Tokenizer:
+def _is_surely_a_path(source: str) -> bool:
+    """A Hugging Face name has at most two parts."""
+    return source.startswith(("/", ".", "~")) or source.count("/") > 1
+
+
+def _sentencepiece(model: bytes, eod_token: str | int | None) -> Tokenizer:
     import sentencepiece
 
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
     own = [processor.id_to_piece(processor.eos_id())] if processor.eos_id() >= 0 else []
-    return Tokenizer(
-        SENTENCEPIECE_FILE, model, len(vocabulary), _eod(vocabulary, eod_token, own), processor.encode
-    )
+    eod_id = _eod(vocabulary, eod_token, own)
+    return Tokenizer(SENTENCEPIECE_FILE, model, len(vocabulary), eod_id, processor.encode, processor.unk_id())
 
 
-def _hugging_face(source: Path | str, eod_token: str | None) -> Tokenizer:
+def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
     import tokenizers
 
     own = []
@@ -108,13 +114,15 @@ def _hugging_face(source: Path | str, eod_token: str | None) -> Tokenizer:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
-    eod_id = _eod(vocabulary, eod_token, own)
-    return Tokenizer(
-        HUGGING_FACE_FILE, tokenizer.to_str().encode(), max(vocabulary.values()) + 1, eod_id, encode
-    )
+    saved, eod_id = tokenizer.to_str().encode(), _eod(vocabulary, eod_token, own)
+    model = json.loads(saved)["model"]
+    unknown_id = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
+    return Tokenizer(HUGGING_FACE_FILE, saved, max(vocabulary.values()) + 1, eod_id, encode, unknown_id)
 
 
-def _eod(vocabulary: dict[str, int], wanted: str | None, own: list[str]) -> int:
+def _eod(vocabulary: dict[str, int], wanted: str | int | None, own: list[str]) -> int:
+    if isinstance(wanted, int):
+        return wanted
     for token in [wanted] if wanted else [*_END_TOKENS[:2], *own, *_END_TOKENS[2:]]:
         if token in vocabulary:
             return vocabulary[token]

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import json
 from collections import defaultdict
 from enum import Enum
 from typing import Any
@@ -73,9 +74,15 @@ def _sets(action: argparse.Action, option: str) -> bool:
 
 def _typed(action: argparse.Action, value: Any, key: str) -> Any:
     if action.nargs is None:
-        # A list is the text of one argument here: a layer pattern, or the parts of `split`.
-        if isinstance(value, list) and action.type not in (int, float):
-            value = ",".join(map(str, value)) if action.dest == "split" else str(value).replace(" ", "")
+        # A list is the text of one argument here: a layer pattern, JSON, or parts between commas.
+        if action.type is json.loads and isinstance(value, dict | list):
+            value = json.dumps(value)
+        elif isinstance(value, list) and action.dest in ("split", "window_size"):
+            value = ",".join(map(str, value))
+        elif isinstance(value, list) and action.type not in (int, float, str, None):
+            value = f"[{','.join(map(str, value))}]"
+        elif action.type is bool:  # Megatron's parser takes any text but the empty one for true
+            return "true" if value != "" and convert(value, bool, key) else ""
         return _typed_item(action, value, key)
     items = [_typed_item(action, item, key) for item in (value if isinstance(value, list) else [value])]
     if (isinstance(action.nargs, int) and len(items) != action.nargs) or (action.nargs == "+" and not items):
