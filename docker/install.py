@@ -1,0 +1,85 @@
+"""Install id-balancing into a Python that already has its own torch, as NVIDIA's containers do.
+
+    python docker/install.py dependencies
+    python docker/install.py package
+
+What is installed stays wherever it is new enough, because Transformer Engine and Apex were built against
+it. What is missing or too old is installed at its version in constraints.txt.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from collections.abc import Iterable
+from importlib.metadata import distributions
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+#: Never installed or replaced. A container's builds have other versions, and sometimes other names.
+THE_CONTAINERS_OWN = re.compile(r"(py)?torch(-triton)?|triton|numpy|apex|(nvidia|cuda|transformer-engine).*")
+#: These ask for torch or Triton by name, so pip must not look at their requirements.
+WITHOUT_REQUIREMENTS = {"megatron-core": ["packaging>=24.2"], "fla-core": ["einops"]}
+#: For the tests that only run where Transformer Engine is.
+TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis"]
+
+
+def name_of(requirement: str) -> str:
+    return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+
+def requirements() -> tuple[list[str], list[str]]:
+    """Those that pip may resolve, and those to install on their own."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    resolved, alone = list(TEST_TOOLS), []
+    for requirement in project["dependencies"] + project["optional-dependencies"]["gpu"]:
+        if (name := name_of(requirement)) in WITHOUT_REQUIREMENTS:
+            alone.append(requirement)
+            resolved += WITHOUT_REQUIREMENTS[name]
+        elif not THE_CONTAINERS_OWN.fullmatch(name):
+            resolved.append(requirement)
+    return resolved, alone
+
+
+def containers_own() -> set[str]:
+    installed = (f"{package.name}=={package.version}" for package in distributions())
+    return {pin for pin in installed if THE_CONTAINERS_OWN.fullmatch(name_of(pin))}
+
+
+def pip_install(*arguments: str, constraints: Iterable[str] = ()) -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as file:
+        file.write("\n".join(constraints))
+        file.flush()
+        # NVIDIA's PIP_CONSTRAINT would forbid upgrading any package that is too old.
+        environment = os.environ | {"PIP_CONSTRAINT": os.devnull}
+        command = [sys.executable, "-m", "pip", "install", "--no-cache-dir", "--constraint", file.name]
+        subprocess.run([*command, *arguments], env=environment, check=True)
+
+
+def install_dependencies() -> None:
+    kept, (resolved, alone) = containers_own(), requirements()
+    if "torch" not in map(name_of, kept):
+        sys.exit("This Python has no torch. Outside a container, use `make install`.")
+    with tempfile.NamedTemporaryFile(suffix=".json") as report:
+        pip_install("--dry-run", "--quiet", "--report", report.name, *resolved, constraints=kept)
+        changed = {name_of(item["metadata"]["name"]) for item in json.load(report)["install"]}
+    pins = [pin for pin in (ROOT / "constraints.txt").read_text().split() if name_of(pin) in changed]
+    pip_install(*resolved, constraints=[*kept, *pins])
+    pip_install("--no-deps", *alone)
+    if replaced := kept - containers_own():
+        sys.exit(f"pip replaced the container's own {', '.join(sorted(replaced))}.")
+
+
+def install_package() -> None:
+    pip_install("--no-deps", str(ROOT))
+    # A build has no GPU, so this stops short of importing Transformer Engine.
+    check = ["-I", "-m", "megatron_patches", "plan", "tiny"]
+    subprocess.run([sys.executable, *check], check=True)
+
+
+if __name__ == "__main__":
+    steps = {"dependencies": install_dependencies, "package": install_package}
+    steps.get(" ".join(sys.argv[1:]), lambda: sys.exit(__doc__))()
