@@ -16,6 +16,9 @@ from megatron_patches.runs.store import router_names
 PATIENCE = 8
 #: Of the way from an even load to one expert taking every token.
 COLLAPSE_SHARE = 0.5
+#: MaxVio summed over a collapse before it is reported: by then the default `ki` has moved a bias across
+#: all scores. With few experts, MaxVio cannot be large, and a healthy run needs tens of steps to recover.
+COLLAPSE_SUM = 1 / 6e-3
 #: Noise worsens 1/4 of the errors in a step, and 1/6 under a rule that corrects all of it at once.
 OSCILLATION_WORSENING = 0.05
 OSCILLATION_CORRELATION = -0.1
@@ -56,16 +59,19 @@ class Alarms:
         self.balancer, self.window = balancer, window
         self.gains = " and ".join(f"balancer.{gain}" for gain in gains)
         self.recent: deque[list[Array]] = deque(maxlen=PATIENCE)
+        self.collapse_sum_R = np.zeros(len(self.names))
         self.quiet_from: dict[str, int] = {}
 
     def check(self, record: Any) -> list[Alarm]:
+        limit = max(COLLAPSE_SHARE * (self.experts / self.topk - 1), 2 * record["maxvio_floor"])
+        self.collapse_sum_R = (self.collapse_sum_R + record["maxvio"]) * (record["maxvio"] > limit)
         self.recent.append([record[signal].copy() for signal in _WATCHED])
         if len(self.recent) < PATIENCE:
             return []
         recent = np.array(self.recent)
         mean, least = (dict(zip(_WATCHED, rows, strict=True)) for rows in (recent.mean(0), recent.min(0)))
         step, alarms = int(record["step"]), []
-        for kind, (holds_R, severity_R) in self._conditions(record, mean, least).items():
+        for kind, (holds_R, severity_R) in self._conditions(record, mean, least, limit).items():
             affected = np.flatnonzero(holds_R)
             if len(affected) == 0:
                 continue
@@ -80,14 +86,14 @@ class Alarms:
         return alarms
 
     def _conditions(
-        self, record: Any, mean: dict[str, Array], least: dict[str, Array]
+        self, record: Any, mean: dict[str, Array], least: dict[str, Array], collapse_limit: float
     ) -> dict[str, tuple[Array, Array]]:
         """For each kind: the routers in which it holds, and how severe it is in each."""
-        noise, ceiling = 2 * record["maxvio_floor"], self.experts / self.topk - 1
-        uneven = mean["maxvio"] > max(OSCILLATION_MAXVIO, noise)
+        collapsed = (least["maxvio"] > collapse_limit) & (self.collapse_sum_R > COLLAPSE_SUM)
+        uneven = mean["maxvio"] > max(OSCILLATION_MAXVIO, 2 * record["maxvio_floor"])
         evident = record["assignments"] * self.window >= DEAD_EVIDENCE * self.experts
         return {
-            "collapse": (least["maxvio"] > max(COLLAPSE_SHARE * ceiling, noise), mean["maxvio"]),
+            "collapse": (collapsed, mean["maxvio"]),
             "oscillation": (uneven & _overshoots(mean), mean["maxvio"]),
             "dead experts": (evident & (record["dead_share"] > DEAD_SHARE), record["dead_share"]),
             "swamped scores": (least["bias_span"] > SWAMPING_SPAN, record["bias_span"]),

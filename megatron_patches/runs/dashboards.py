@@ -8,12 +8,15 @@ import numpy as np
 from megatron_patches.runs.alarms import Alarm
 from megatron_patches.runs.metrics import ROUTER_SIGNALS, Array, load_over_mean
 from megatron_patches.runs.recorder import Listener
-from megatron_patches.runs.store import router_names
+from megatron_patches.runs.report.thinning import kept_indices
+from megatron_patches.runs.store import load_run, router_names
 from megatron_patches.runs.summary import Summary, router_groups
 
 #: Deeper models get charts for this many evenly spaced routers; the run folder has them all.
 MAX_LAYER_CHARTS = 64
 HEAT_MAP_OCTAVES = 3
+#: A resumed job sends all of the last steps that wandb lacks, up to this many, and as many of the older.
+CATCH_UP_STEPS = 10_000
 
 
 class Dashboard(Listener):
@@ -65,6 +68,15 @@ class TensorBoard(Dashboard):
     def __init__(self, writer: Any) -> None:
         self.writer = writer
 
+    def start(self, info: dict[str, Any], history: Array) -> None:
+        from tensorboard.compat.proto import event_pb2
+
+        super().start(info, history)
+        if len(history):  # has TensorBoard drop the steps that a killed job logged after its checkpoint
+            restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+            step = int(history["step"][-1]) + 1
+            self.writer.file_writer.add_event(event_pb2.Event(session_log=restart), step)
+
     def log(self, scalars: dict[str, float], step: int) -> None:
         for key, value in scalars.items():
             self.writer.add_scalar(key, value, step)
@@ -85,9 +97,20 @@ class Wandb(Dashboard):
         self.run.config.update({"balancer": settings["name"]} | columns, allow_val_change=True)
         self.summary = Summary(np.array(info["is_mtp"])).extend(history)
         self.first_new_step = self.run.step
-        # A killed job takes its last uploads with it, and an offline run starts empty.
-        for record in history[np.searchsorted(history["step"], self.first_new_step) :]:
+        self._catch_up(history[np.searchsorted(history["step"], self.first_new_step) :])
+
+    def _catch_up(self, missing: Array) -> None:
+        """A killed job takes its last uploads with it, and an offline run starts empty."""
+        validation = {record["step"]: record for record in load_run(self.config["run"]["dir"]).validation}
+        # The other ranks wait meanwhile, so a long run's older steps are thinned.
+        older = max(0, len(missing) - CATCH_UP_STEPS)
+        worst = missing["maxvio"][:older].max(-1)
+        kept = np.isin(missing["step"], list(validation))
+        kept[older:] = kept[kept_indices(worst, worst, worst, CATCH_UP_STEPS // 2)] = True
+        for record in missing[kept]:
             self.log_record(record)
+            if record["step"] in validation:
+                self.validation(validation[record["step"]])
 
     def log(self, scalars: dict[str, Any], step: int) -> None:
         if step >= self.first_new_step:  # earlier ones came from the job that this one resumes

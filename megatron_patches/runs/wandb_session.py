@@ -1,5 +1,6 @@
 """Open the wandb run before Megatron does, so that training goes on when wandb cannot be reached."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Callable
@@ -15,12 +16,18 @@ FINISH_SECONDS = 40
 def open_wandb(folder: RunFolder, megatron_config: dict[str, Any], say: Callable[[str], None]) -> Any:
     """Megatron's later `wandb.init` returns this run. Its id belongs to the folder, never to the name."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run reports to wandb
+    os.environ.setdefault("WANDB_INIT_TIMEOUT", str(CONNECT_SECONDS))
     import wandb
 
     wanted = folder.config["wandb"]
     # For the whole process, because Megatron's `wandb.init` would otherwise ask for a login again.
-    settings = {"console": "off", "silent": True, "reinit": "return_previous"}
-    settings |= {"init_timeout": CONNECT_SECONDS, "finish_timeout": FINISH_SECONDS}
+    settings = {
+        "console": "off",
+        "silent": True,
+        "reinit": "return_previous",
+        "finish_timeout": FINISH_SECONDS,
+    }
+    settings["symlink"] = False  # that call would point `latest-run` at an empty folder
 
     def start() -> Any:
         return wandb.init(
@@ -32,6 +39,7 @@ def open_wandb(folder: RunFolder, megatron_config: dict[str, Any], say: Callable
             resume="allow",
             dir=str(folder.path),
             config=megatron_config,
+            settings=wandb.Settings(symlink=True),
         )
 
     reason = "its mode is set to offline"
@@ -40,11 +48,12 @@ def open_wandb(folder: RunFolder, megatron_config: dict[str, Any], say: Callable
         if mode not in ("offline", "dryrun", "disabled") and not wandb.login(prompt=False, verify=False):
             raise wandb.errors.AuthenticationError("no login")
         run = start()
-    except wandb.errors.Error as error:
+    except Exception as error:  # not all of wandb's errors share a class
         # Not the error's own text, which can quote the key.
         no_login = isinstance(error, wandb.errors.UsageError | wandb.errors.AuthenticationError)
         reason = "there is no valid login" if no_login else "its server does not answer, or refuses the run"
-        wandb.teardown(exit_code=1)
+        with contextlib.suppress(Exception):
+            wandb.teardown(exit_code=1)
         wandb.setup(wandb.Settings(**settings, mode="offline"))
         run = start()
     if run.offline:

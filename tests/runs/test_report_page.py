@@ -20,8 +20,8 @@ PIXELS = """(canvas, colour) => {
     let count = 0;
     for (let i = 0; i < data.length; i += 4) {
         const pixel = [...data.subarray(i, i + 3)];
-        const coloured = Math.max(...pixel) - Math.min(...pixel) > 24;
-        count += data[i + 3] > 200 && (wanted ? wanted.every((v, c) => Math.abs(v - pixel[c]) < 6) : coloured);
+        const vivid = Math.max(...pixel) - Math.min(...pixel) > 24;
+        count += data[i + 3] > 200 && (wanted ? wanted.every((v, c) => Math.abs(v - pixel[c]) < 6) : vivid);
     }
     return count;
 }"""
