@@ -5,7 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from megatron_patches.compat.patch import around
+from megatron_patches.compat.patch import around, replace
 
 
 @functools.cache
@@ -29,20 +29,32 @@ def send_all_streams_between_stages(streams: int) -> None:
         return streams * original(config)
 
 
-def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) -> None:
+def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) -> Callable[[], None]:
     """Let `review(request, directory)` edit or refuse what Megatron is about to read from a checkpoint.
 
     Megatron either fails on any entry that a checkpoint lacks or skips them all, weights and
     optimizer state included, and no callback runs between building a model and loading it.
+    Returns the function that takes the patch off again.
     """
     from megatron.core import dist_checkpointing
 
+    undo = functools.partial(replace, dist_checkpointing, "load", dist_checkpointing.load)
+
     @around(dist_checkpointing, "load", "sharded_state_dict", "checkpoint_dir")
     def reviewed(
-        original: Callable[..., Any], request: Any, directory: str, *args: Any, **kwargs: Any
+        original: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: str, *args: Any, **kwargs: Any
     ) -> Any:
-        review(request, directory)
-        return original(request, directory, *args, **kwargs)
+        review(sharded_state_dict, checkpoint_dir)
+        return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
+
+    return undo
+
+
+def replace_wandb_writer(writer: Any) -> None:
+    """Megatron logs to wandb unguarded, so a failure of wandb's service would end the training."""
+    from megatron.training import global_vars
+
+    replace(global_vars, "_GLOBAL_WANDB_WRITER", writer)
 
 
 def add_callback_to_pretrain(callback: Any) -> None:

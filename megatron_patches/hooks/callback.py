@@ -22,15 +22,16 @@ from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.config import Config, build_config
 from megatron_patches.config.schema import default_folder
 from megatron_patches.errors import UserError
-from megatron_patches.hooks import checkpoint, settings
+from megatron_patches.hooks import checkpoint, resharding, settings
 from megatron_patches.hooks.controller import Controller
 from megatron_patches.hooks.handover import Handover
 from megatron_patches.runs.alarms import Alarms
 from megatron_patches.runs.console import Messages
 from megatron_patches.runs.dashboards import TensorBoard, Wandb
+from megatron_patches.runs.failsafe import Failsafe
 from megatron_patches.runs.folder import RunFolder
 from megatron_patches.runs.metrics import Array, Monitor
-from megatron_patches.runs.recorder import Listener, Recorder
+from megatron_patches.runs.recorder import Listener, NotFinite, Recorder
 
 
 class BalancerCallback(Callback):
@@ -57,9 +58,14 @@ class BalancerCallback(Callback):
         self.console = Messages(sys.stderr)
         self.recorder: Recorder | None = None
         self._handover = Handover()
+        self._loaded: str | None = None
 
     def on_setup_start(self, context: CallbackContext) -> None:
         args, balancer = global_vars.get_args(), self.config.balancer
+        if context.user_state.setdefault("id_balancing", self) is not self:
+            raise UserError(
+                "Two balancers would move the same biases. Keep one BalancerCallback, or `idbal wrap`."
+            )
         settings.refuse_unsupported(args, balancer)
         changed = []
         for name, value in settings.router_settings(balancer).items():
@@ -67,32 +73,32 @@ class BalancerCallback(Callback):
                 changed.append(f"{name}={value}")
             setattr(args, name, value)
             setattr(global_vars.get_run_config().model.transformer, name, value)
-        upstream.review_checkpoint_requests(
-            functools.partial(checkpoint.review_request, biased=balancer.biased)
-        )
+        self._end_review = upstream.review_checkpoint_requests(self._review)
         if is_last_rank() and self.folder is None:
-            identity = settings.run_identity(self.config, args, data=args.data_path or args.train_data_path)
+            data = args.data_path or args.train_data_path or args.data_args_path
+            identity = settings.run_identity(self.config, args, data or args.per_split_data_args_path)
             beside_checkpoints = args.save and Path(args.save, "balancing")
             folder = self.config.run.dir or beside_checkpoints or default_folder(self.config, identity[0])
             self.config = self.config.in_folder(folder)
             self.folder = RunFolder(self.config.to_tree(), *identity)
             sets = f"; it sets {', '.join(changed)}" if changed else ""
             self.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.folder.path}")
+        _check_optimizer()
+        if wandb := global_vars.get_wandb_writer():
+            self._wandb = Failsafe("wandb", self.console.say)
+            upstream.replace_wandb_writer(self._wandb.around(wandb))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The model is built and loaded."""
+        self._end_review()
         config, start_step = get_model_config(context.model[0]), context.train_state.iteration
         self.controller = Controller(context.model, self.config.balancer, config)
         memory = Monitor.fresh_memory(self.controller.state.bias.cpu().numpy())
         self._monitor = Monitor(
             config.moe_router_topk, config.expert_model_parallel_size, self.config.run.window, memory
         )
-        if start_step > 0:
-            policy = global_vars.get_run_config().checkpoint
-            source = checkpointing.resolve_checkpoint_load_dir(policy)[0]
-            checkpoint.load_state(
-                checkpointing.get_load_checkpoint_path(source, policy), self._state_tensors()
-            )
+        if start_step > 0 and self._loaded is not None:
+            checkpoint.load_state(self._loaded, self._state_tensors())
         if self.folder is not None:
             checkpoint.save_with(unwrap_model(context.model[0]), self._flushed_state)
 
@@ -117,9 +123,7 @@ class BalancerCallback(Callback):
     def on_train_step_end(self, context: CallbackContext) -> None:
         step, skipped = context.train_state.iteration + 1, bool(context.skipped_iter)
         if not skipped and isinstance(context.grad_norm, float) and not math.isfinite(context.grad_norm):
-            raise UserError(
-                f"The gradient norm is {context.grad_norm} at step {step}; the step is not saved."
-            )
+            raise NotFinite("gradient norm", context.grad_norm, step)
         sums_RX = self.controller.end_step(None if skipped else self.config.balancer_at(step))
         if self.recorder is None:
             return
@@ -166,6 +170,10 @@ class BalancerCallback(Callback):
             self._handover.wait()
             self.recorder.flush()
 
+    def _review(self, request: dict[str, Any], directory: str) -> None:
+        checkpoint.review_request(request, directory, self.config.balancer.biased)
+        self._loaded = directory  # by the time that we read our part, a newer one may be the latest
+
     def _record(self, values: dict[str, Any], sums_RX: Array, bias_RE: Array, **arrived: Array) -> None:
         assert self.recorder is not None
         self.recorder.step(values | arrived, sums_RX, bias_RE)
@@ -173,7 +181,7 @@ class BalancerCallback(Callback):
     def _open_recorder(self, folder: RunFolder, start_step: int) -> Recorder:
         listeners: list[Listener] = [self.console]
         if wandb := global_vars.get_wandb_writer():
-            listeners.append(Wandb(wandb.run, folder.config))
+            listeners.append(self._wandb.around(Wandb(wandb.run, folder.config)))
         if writer := global_vars.get_tensorboard_writer():
             listeners.append(TensorBoard(writer))
         routers, balancer = self.controller.description, self.config.balancer
@@ -202,3 +210,13 @@ class BalancerCallback(Callback):
             finished = step >= plan.train_iters
         if finished and self.folder is not None:
             self.folder.mark_finished(step)
+
+
+def _check_optimizer() -> None:
+    run_config = global_vars.get_run_config()
+    policy = run_config.checkpoint
+    continues = policy.load_optim and not (policy.finetune or run_config.validation.skip_train)
+    if continues and checkpointing.checkpoint_exists(policy.load):
+        source = Path(checkpointing.get_load_checkpoint_path(policy.load, policy))  # a broadcast
+        if is_last_rank() and source.name != "release":
+            resharding.check_optimizer_can_load(source, global_vars.get_args(), run_config.model)

@@ -26,8 +26,8 @@ class Controller:
         self.experts: int = config.num_moe_experts
         self.device = torch.empty(0, device=torch.cuda.current_device()).device
         self.switch = Switch()
-        layers = [module for chunk in chunks for module in chunk.modules() if _has_router(module)]
-        self.taps = [RouterTap(layer, self.switch) for layer in layers]
+        layers = [(chunk, module) for chunk in chunks for module in chunk.modules() if _has_router(module)]
+        self.taps = [RouterTap(chunk, layer, self.switch) for chunk, layer in layers]
         self.routers = [tap.router for tap in self.taps]
 
         own = [_place(router) for router in self.routers]
@@ -66,6 +66,9 @@ class Controller:
     def begin_step(self, detailed: bool) -> None:
         self.switch.training, self.switch.detailed = True, detailed
         self._collected = None
+        # Megatron fills these in any forward pass with gradients, also one that a callback ran between steps.
+        if self._bins and self._biased:
+            torch._foreach_zero_([router.qb_histogram for router in self._biased])
 
     @contextmanager
     def finishing_gradients(self) -> Iterator[None]:
@@ -123,13 +126,13 @@ class Controller:
         counts_RE = calls_RCE.sum(1)
         peaks = (calls_RCE.amax(-1).sum(1, keepdim=True), counts_RE.amax(-1, keepdim=True))
         sums_RX[:, : self.experts + 2].index_copy_(0, self._own_rows, torch.cat((counts_RE, *peaks), dim=1))
-        for row, router, (_, tallies) in zip(self.rows, self.routers, taken, strict=True):
-            if router.frozen_expert_bias or router.is_hash_layer:
+        for row, tap, (_, tallies) in zip(self.rows, self.taps, taken, strict=True):
+            if tap.is_frozen():
                 tallies["frozen"] = 1
             for name, value in tallies.items():
                 sums_RX[row, self.experts + TALLIES.index(name)].fill_(value)
-            if histogram_REB is not None and not router.is_hash_layer:
-                histogram_REB[row].copy_(router.qb_histogram)
+            if histogram_REB is not None and not tap.router.is_hash_layer:
+                histogram_REB[row].copy_(tap.router.qb_histogram)
         return flat
 
     def _unpack(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -21,6 +21,16 @@ _OPERATIONAL = re.compile(
     r"|log(?!it)|wandb|tensorboard|tensor_metrics|profil|straggler|otel|trace|manual_gc|memory|rerun|^check_"
     r"|eval_|validation|skip_train|error_injection|^ft_|fault_|inprocess|_workers$|_threads$|mmap|attention_mask_in"
     r"|_path$|_dir$|_file$|tokenizer_model|^_"
+    r"|^ddp_|fsdp|sharding_strategy|_cp_(layout|mode|rank)|sharp|_mapping$|hybridep|deepep|wgrad_(compute|defer)"
+    r"|^triton_|^inference_|^async_|^app_tag|^adlr_|^pin_|nvtx|record_shapes|barrier|spiky|_filename$|^dump_"
+    r"|reshardable|verify_integrity|sync_interval|sniff|enable_ft|flash_att|jit_fuser|mtp_standalone|msc"
+    r"|cpu_initialization|meta_device|symmetric|variable_seq_lengths|_chunks_for_|^replication"
+)
+# The settings that the pattern catches by accident.
+_TRAINING = re.compile(
+    r"^(iterations_to_skip|phase_transition_iterations|data_parallel_random_init|dataloader_type"
+    r"|dataloader_inter_document_masking|moe_router_force_load_balancing|mhc_sinkhorn_iterations"
+    r"|relative_attention_num_buckets|logits_load_loss_alpha|grpo_iterations|rl_default_.*)$"
 )
 _SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|access|api)_token$|secret|passw")
 _LAYOUT = (
@@ -63,6 +73,8 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
         raise UserError(f"ckpt_format {args.ckpt_format} cannot hold the balancer's state; use torch_dist.")
     if args.non_persistent_ckpt_type is not None:
         raise UserError("Non-persistent checkpoints are not supported; use save_retain_interval.")
+    if args.inprocess_restart:
+        raise UserError("In-process restart is not supported; let torchrun or Slurm restart the job.")
     if isinstance(balancer, QuantileBalancer) and args.moe_router_num_groups:
         raise UserError("Megatron's quantile router has no group-limited routing; choose another balancer.")
     if args.global_batch_size * args.seq_length > MAX_TOKENS_A_STEP:
@@ -81,7 +93,7 @@ def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, 
     settings |= {f"balancer.{name}": value for name, value in balancer.items()}
     derived = router_settings(config.balancer).keys() | router_settings(QuantileBalancer()).keys()
     for name, value in public_arguments(args).items():
-        operational = _OPERATIONAL.search(name) and name != "iterations_to_skip"
+        operational = _OPERATIONAL.search(name) and not _TRAINING.match(name)
         if value is not None and not operational and name not in derived:
             settings[f"megatron.{name}"] = value
     return settings, {"kernels": config.kernels} | {

@@ -29,7 +29,8 @@ def in_backward() -> bool:
 class RouterTap:
     """Collects the counts of each call of a router, and its tallies, until they are taken."""
 
-    def __init__(self, layer: nn.Module, switch: Switch) -> None:
+    def __init__(self, model: nn.Module, layer: nn.Module, switch: Switch) -> None:
+        self.model = model
         self.router: Any = layer.router
         self.switch = switch
         self.calls: list[Tensor] = []
@@ -45,8 +46,14 @@ class RouterTap:
         taken, self.calls, self.tallies = (self.calls, self.tallies), [], {}
         return taken
 
+    def is_frozen(self) -> bool:
+        """A router that was frozen in any of the usual ways keeps its bias, and is still counted."""
+        router = self.router
+        learns = router.training and router.weight.requires_grad
+        return bool(router.frozen_expert_bias or router.is_hash_layer or not learns)
+
     def _is_counting(self) -> bool:
-        return self.switch.validating or (self.switch.training and self.router.training and not in_backward())
+        return self.switch.validating or (self.switch.training and self.model.training and not in_backward())
 
     def _keeping_logits(self, routing: Callable[..., Any]) -> Callable[..., Any]:
         def routing_and_keep(logits: Tensor, *args: Any, **kwargs: Any) -> Any:

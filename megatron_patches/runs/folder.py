@@ -16,6 +16,11 @@ CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
 #: Holds the last step once training has reached it. Launchers requeue a job only while it is missing.
 FINISHED_FILE = "finished"
+#: What a run replaces or removes in its folder.
+_OVERWRITTEN = (
+    *(CONFIG_FILE, CHECKPOINTS, FINISHED_FILE, "data-cache", "tokenizer.json", "tokenizer.model"),
+    *("steps.bin", "loads.bin", "validation.bin"),
+)
 
 
 class RunFolder:
@@ -29,9 +34,10 @@ class RunFolder:
         self.config = config
         settings = json.loads(json.dumps(settings))
         known = (self.path / INFO_FILE).exists()
-        if not known and any((self.path / name).exists() for name in (CONFIG_FILE, CHECKPOINTS)):
+        foreign = [] if known else [file for name in _OVERWRITTEN for file in self.path.glob(name)]
+        if foreign and not (self.path / INFO_FILE).exists():  # another job may just have begun
             raise UserError(
-                f"run.dir {self.path} holds files that are not from a run. Choose another folder."
+                f"{self.path} holds {foreign[0].name}, which is not from a run. Choose another run.dir."
             )
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock()
@@ -75,6 +81,11 @@ class RunFolder:
         except (BlockingIOError, PermissionError):
             self._lock_file.seek(0)
             raise UserError(f"{self.path} is in use by another job ({self._lock_file.read(200)}).") from None
+        except OSError as error:
+            raise UserError(
+                f"{self.path} cannot be locked against a second job ({error.strerror}). "
+                "Choose a file system with POSIX locks; Lustre needs the mount option flock."
+            ) from None
         self._lock_file.truncate(0)
         self._lock_file.write(f"process {os.getpid()} on {socket.gethostname()}")
         self._lock_file.flush()
@@ -86,5 +97,6 @@ def _refuse_differences(path: Path, saved: dict[str, Any], wanted: dict[str, Any
         lines = (f"  {key}: {saved.get(key, 'unset')} -> {wanted.get(key, 'unset')}" for key in differing)
         raise UserError(
             f"{path} holds a run with other settings:\n" + "\n".join(lines) + "\nChoose another run.dir. "
-            f"To start it from this run's weights, add megatron.pretrained_checkpoint={path}."
+            f"To start it from this run's weights, add megatron.pretrained_checkpoint={path}; "
+            f"to keep its step and optimizer too, megatron.load={path}."
         )

@@ -9,6 +9,17 @@ from megatron_patches.runs.metrics import TALLIES, Array, Monitor, table_fields,
 from megatron_patches.runs.store import Table
 
 
+class NotFinite(UserError):
+    """A step that must be neither recorded nor saved."""
+
+    def __init__(self, what: str, value: object, step: int) -> None:
+        super().__init__(
+            f"The {what} is {value} at step {step}; the step is not saved. If a resume repeats this, "
+            "continue in a new run.dir with megatron.load, and lower megatron.lr or add "
+            f"megatron.iterations_to_skip={step}."
+        )
+
+
 class Listener:
     """Follows a run as it trains. Records are NumPy structured arrays, as in `Run.records`."""
 

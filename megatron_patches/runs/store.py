@@ -5,6 +5,7 @@ is a file of fixed-size records in rising step order, so a step costs the same h
 is, and a record that a crash cut short is recognised by its size.
 """
 
+import bisect
 import json
 import os
 import shutil
@@ -48,6 +49,7 @@ def read_info(folder: Path) -> dict[str, Any]:
 class Table:
     def __init__(self, folder: Path, name: str, fields: Fields) -> None:
         self.path = folder / f"{name}.bin"
+        self._spare = self.path.with_suffix(".last")
         self.dtype = np.dtype([(field, kind, tuple(shape)) for field, kind, shape in fields], align=True)
 
     def read(self) -> NDArray[np.void]:
@@ -73,16 +75,26 @@ class Table:
         return record
 
     def sync(self) -> None:
+        """Also keeps a spare copy of the last record: a checkpoint's own step is never trained again."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
+        write_atomically(self._spare, self.read()[-1:].tobytes())
 
     def rewind(self, step: int) -> None:
-        """Drop what comes after `step`. The file is replaced, so that its readers are undisturbed."""
-        size = int(np.searchsorted(self.read()["step"], step, side="right")) * self.dtype.itemsize
+        """End the table at `step`. The file is replaced, so that its readers are undisturbed."""
+        kept = bisect.bisect_right(self.read()["step"], step) if step else 0
+        size = kept * self.dtype.itemsize
         if self.path.exists() and self.path.stat().st_size > size:
             draft = Path(shutil.copyfile(self.path, self.path.with_suffix(".partial")))
-            os.truncate(draft, size)
+            with draft.open("r+b") as file:
+                file.truncate(size)
+                os.fsync(file.fileno())
             draft.replace(self.path)
+        if not step:
+            self._spare.unlink(missing_ok=True)
+        for record in np.frombuffer(self._spare.read_bytes(), self.dtype) if self._spare.exists() else ():
+            if self.read()["step"][-1:].sum() < record["step"] <= step:
+                self.append({name: record[name] for name in self.dtype.names or ()})
 
 
 class Run:

@@ -1,13 +1,14 @@
-"""Find the last whole checkpoint, and check beforehand that Megatron can resume from it."""
+"""Find the last whole checkpoint, and repair what a killed job left behind."""
 
+import io
 import shutil
-from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 
+from megatron_patches.errors import UserError
 from megatron_patches.runs.store import write_atomically
 
 # Megatron keeps two pointers to the latest checkpoint, and writes neither atomically.
@@ -17,18 +18,19 @@ TRACKER, LATEST_STATE, STATE = "latest_checkpointed_iteration.txt", "latest_trai
 def damage(checkpoint: Path) -> str | None:
     """Why a checkpoint that we saved is not whole, or None if it is. Reads no tensor."""
     try:
-        torch.load(checkpoint / STATE, weights_only=True)  # the last file that Megatron writes
+        # The last file that Megatron writes.
+        torch.load(io.BytesIO((checkpoint / STATE).read_bytes()), weights_only=True)
         ends: dict[str, int] = {}
         for chunk in dcp.FileSystemReader(checkpoint).read_metadata().storage_data.values():
             ends[chunk.relative_path] = max(ends.get(chunk.relative_path, 0), chunk.offset + chunk.length)
-        for name in ("metadata.json", "run_config.yaml"):
-            if not (checkpoint / name).read_bytes().endswith((b"}", b"\n")):
+        for name, ending in (("metadata.json", b"}"), ("run_config.yaml", b"\n")):
+            if not (checkpoint / name).read_bytes().endswith(ending):
                 return f"{name} is cut short"
         short = [name for name, end in ends.items() if (checkpoint / name).stat().st_size < end]
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
-    except PermissionError:
-        raise
+    except (OSError, ImportError, MemoryError):
+        raise  # the machine's fault, not the checkpoint's
     except Exception as error:  # unpickling a cut file can raise nearly anything
         return f"its index is unreadable ({type(error).__name__})"
     return f"{short[0]} is cut short" if short else None
@@ -42,15 +44,31 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("iter_"))
 
 
+def announced(root: Path) -> Path | None:
+    """The last checkpoint that Megatron finished saving, as far as its tracker tells."""
+    text = (root / TRACKER).read_bytes().strip() if (root / TRACKER).exists() else b""
+    return root / f"iter_{int(text):07d}" if text.isdigit() else None
+
+
 def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None]) -> None:
     """Point Megatron at `checkpoint`, and move the broken ones after it out of the way."""
+    saved = announced(root)
+    if checkpoint is None and saved is not None:
+        raise UserError(
+            f"The run has no whole checkpoint left; in {saved}, {damage(saved)}. "
+            f"Restore one, or remove {root} to train from the first step again."
+        )
     for broken in _newest_first(root):
         if broken == checkpoint:
             break
-        say(f"Setting aside {broken}: {damage(broken)}.")
-        aside = broken.with_name(f"broken_{broken.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        broken.rename(aside)
+        if (saved is None or broken > saved) and not (broken / STATE).exists():
+            say(f"Removing {broken}: its save was cut off.")
+            shutil.rmtree(broken)
+        else:
+            say(f"Setting aside {broken}: {damage(broken)}.")
+            aside = broken.with_name(f"broken_{broken.name}")
+            shutil.rmtree(aside, ignore_errors=True)
+            broken.rename(aside)
     if checkpoint is None:
         for pointer in (TRACKER, LATEST_STATE):
             (root / pointer).unlink(missing_ok=True)
@@ -59,8 +77,11 @@ def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None])
         write_atomically(root / LATEST_STATE, (checkpoint / STATE).read_bytes())
 
 
-def check_optimizer_can_load(checkpoint: Path, args: Namespace) -> None:
-    pass
+def finish_deleting(root: Path, retain_interval: int) -> None:
+    """Remove the rest of a checkpoint that Megatron was deleting for `save_retain_interval`."""
+    for old in _newest_first(root)[1:]:
+        if step_of(old) % retain_interval and not old.is_symlink() and damage(old):
+            shutil.rmtree(old)
 
 
 def _newest_first(root: Path) -> list[Path]:

@@ -1,19 +1,26 @@
 """`idbal train`: run one rank, and end it with a clear cause whatever goes wrong."""
 
 import contextlib
-import errno
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 from megatron_patches.config import Config
 from megatron_patches.config.reader import canonical
 from megatron_patches.errors import UserError
 from megatron_patches.processes import die_with_parent
+from megatron_patches.train.causes import PeerDied, cause_of
 from megatron_patches.train.hardware import adapt_megatron, choose_hardware
 from megatron_patches.train.output import Output
+from megatron_patches.train.peers import Peers
+
+#: How long a failed job waits for wandb to upload, while the other ranks wait for it.
+LAST_UPLOAD_SECONDS = 15
+_failing = threading.Lock()
 
 
 def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> None:
@@ -22,15 +29,21 @@ def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> Non
         die_with_parent()  # an orphaned rank would train on, and keep the folder locked
     _default_environment(config)
     hardware = choose_hardware(config.device, canonical(config.megatron.get("distributed_backend")))
-    output, session = Output(), None
+    output, session, peers = Output(), None, None
     try:
         adapt_megatron(hardware)
         from megatron_patches.train.job import build_job
         from megatron_patches.train.session import Session
 
-        session = Session(build_job(config, hardware, lambda line: print(line, file=output.console)), output)
+        job = build_job(config, hardware, lambda line: print(line, file=output.console))
+        session = Session(job, output)
+        if job.args.world_size > 1 and job.args.use_gloo_process_groups:
+            timeout = timedelta(minutes=job.args.distributed_timeout_minutes)
+            peers = Peers(timeout, lambda rank: _fail(PeerDied(rank), output, session))
         session.run(callbacks())
-    except (Exception, KeyboardInterrupt, SystemExit) as error:
+        if peers is not None:
+            peers.leave()
+    except BaseException as error:  # torch's CheckpointException is not an Exception
         _fail(error, output, session)
 
 
@@ -47,32 +60,22 @@ def _default_environment(config: Config) -> None:
 
 def _fail(error: BaseException, output: Output, session: Any) -> NoReturn:
     """Leaves without Python's clean-up, in which process groups wait for ranks that are gone."""
-    cause = _cause(error, output)
-    with contextlib.suppress(OSError):
-        traceback.print_exception(error, file=sys.stdout)
-    if session is not None and session.progress.line_is_open:
-        print(file=output.console)
-    log = (
-        f"\nMegatron's log: {output.path}" if output.path and not isinstance(error, KeyboardInterrupt) else ""
-    )
-    rank = f" on rank {os.environ['RANK']}" if os.environ["WORLD_SIZE"] != "1" and output.path else ""
-    print(f"Error{rank}: {cause}{log}", file=output.errors, flush=True)
-    if session is not None and session.wandb_run is not None:
-        with contextlib.suppress(Exception):
-            session.wandb_run.finish(exit_code=1)
-    os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
-
-
-def _cause(error: BaseException, output: Output) -> str:
-    if isinstance(error, KeyboardInterrupt):
-        return "interrupted. The same command resumes from the last checkpoint."
-    if isinstance(error, SystemExit):
-        return output.last_lines(3)
-    if isinstance(error, UserError):
-        return str(error)
-    details = "".join(traceback.format_exception(error))
-    if os.strerror(errno.ENOSPC) in details:
-        return "no space is left on the device. Free some; the same command then resumes the run."
-    if isinstance(error, OSError) or output.path is not None:
-        return "".join(traceback.format_exception_only(error)).strip()
-    return details
+    _failing.acquire()  # the first thread to fail tells the cause
+    try:
+        cause = cause_of(error, output, session.step if session is not None else 0)
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error, file=sys.stdout)
+            if session is not None and session.progress.line_is_open:
+                print(file=output.console)
+        logged = output.path and not isinstance(error, KeyboardInterrupt | PeerDied)
+        log = f"\nMegatron's log: {output.path}" if logged else ""
+        rank = f" on rank {os.environ['RANK']}" if os.environ["WORLD_SIZE"] != "1" else ""
+        print(f"Error{rank}: {cause}{log}", file=output.errors, flush=True)
+        if session is not None and session.wandb_run is not None:
+            upload = threading.Thread(target=session.wandb_run.finish, args=(1,), daemon=True)
+            upload.start()
+            upload.join(LAST_UPLOAD_SECONDS)
+    except BaseException:
+        traceback.print_exc(file=output.errors)  # with the first error as its context
+    finally:
+        os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)

@@ -13,7 +13,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.datasets.providers import build_gpt_datasets
 
 from megatron_patches.errors import UserError
-from megatron_patches.hooks import BalancerCallback, settings
+from megatron_patches.hooks import BalancerCallback, resharding, settings
 from megatron_patches.runs.console import Progress
 from megatron_patches.runs.folder import CHECKPOINTS, RunFolder
 from megatron_patches.runs.store import INFO_FILE, read_info
@@ -23,6 +23,9 @@ from megatron_patches.train.forward import forward_step
 from megatron_patches.train.job import Job, megatron_refusals
 from megatron_patches.train.output import Output
 from megatron_patches.train.recipe import DATA_CACHE
+
+#: Flags that say how to read `load`. They hold for a run's first job; a resume takes everything.
+_START_FLAGS = ("ckpt_step", "finetune", "no_load_optim", "no_load_rng", "override_ckpt_iteration")
 
 
 class Session(Callback):
@@ -37,6 +40,9 @@ class Session(Callback):
         self.balancing.console = self.progress
         self.is_owner = job.args.rank == job.args.world_size - 1
         self.wandb_run: Any = None
+        #: The step that is being trained.
+        self.step = 0
+        self.has_ended = False
 
     def run(self, callbacks: Sequence[Callback] = ()) -> None:
         job = self.job
@@ -66,21 +72,37 @@ class Session(Callback):
         """All ranks have met, so the owner has accepted the folder and repaired its checkpoints."""
         self.output.log_to(self.path / "logs" / f"rank{self.job.args.rank}.log")
         self.job.data.require_fit(global_vars.get_tokenizer().vocab_size)
-        policy = global_vars.get_run_config().checkpoint
+        run_config = global_vars.get_run_config()
+        policy = run_config.checkpoint
         if checkpointing.checkpoint_exists(policy.save):
             policy.load, policy.finetune, policy.ckpt_step = policy.save, False, None
             policy.load_optim = policy.load_rng = True
             policy.override_ckpt_iteration = None
+            self._resume_schedule(
+                Path(checkpointing.get_load_checkpoint_path(policy.save, policy)), run_config
+            )
 
     def on_train_start(self, context: CallbackContext) -> None:
-        self.has_started = True
         if self.is_owner and (self.path / DATA_CACHE).is_dir():
             (self.path / DATA_CACHE / "whole").touch()
+
+    def on_train_step_start(self, context: CallbackContext) -> None:
+        self.step = context.train_state.iteration + 1
 
     def on_train_end(self, context: CallbackContext) -> None:
         self.has_ended = True
 
-    has_started = has_ended = False
+    def _resume_schedule(self, checkpoint: Path, run_config: Any) -> None:
+        """Megatron's override of the saved schedule forgets skipped steps, so only a new length gets it."""
+        args, saved = self.job.args, resharding.saved_config(checkpoint)["train"]
+        unit, decay = ("train_samples", "samples") if args.train_samples else ("train_iters", "iters")
+        if saved[unit] == getattr(args, unit):
+            run_config.scheduler.override_opt_param_scheduler = False
+        elif self.is_owner and args.lr_decay_style != "constant" and not getattr(args, f"lr_decay_{decay}"):
+            self.progress.say(
+                f"megatron.{unit} was {saved[unit]}. As megatron.lr_decay_{decay} is not set, "
+                "the learning rate now follows the schedule for the new length."
+            )
 
     def _check_exit(self, code: Any) -> None:
         """Megatron also exits, with status 0, after printing an error."""
@@ -92,10 +114,10 @@ class Session(Callback):
         identity, layout = settings.run_identity(job.config, job.args, job.data.fingerprint)
         identity["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
         start = job.flags.get("pretrained_checkpoint") or job.flags.get("load")
-        identity["started_from"] = start and "a checkpoint"
+        identity["started_from"] = _origin(job.resolved_flags())
         root = self.path / CHECKPOINTS
         if start and not checkpointing.checkpoint_exists(str(root)):
-            _check_start(Path(start), identity["tokenizer"])
+            _check_start(Path(start), job.args.ckpt_step, identity["tokenizer"])
         resolved = replace(job.config, megatron=job.resolved_flags())
         folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout)
 
@@ -105,11 +127,15 @@ class Session(Callback):
             raise UserError(
                 f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}."
             )
-        if checkpoint:
-            checkpoints.check_optimizer_can_load(checkpoint, job.args)
-        if (root / f"iter_{folder.finished_step:07d}").exists() and folder.finished_step > step:
+        if (
+            checkpoint
+            and folder.finished_step > step
+            and (root / f"iter_{folder.finished_step:07d}").exists()
+        ):
             folder.mark_finished(None)
         checkpoints.resume_from(root, checkpoint, say)
+        if job.args.save_retain_interval:
+            checkpoints.finish_deleting(root, job.args.save_retain_interval)
         # Megatron trusts any index that it finds, also one that a killed job left half-written.
         if not (self.path / DATA_CACHE / "whole").exists():
             shutil.rmtree(self.path / DATA_CACHE, ignore_errors=True)
@@ -135,13 +161,30 @@ def datasets(samples: list[int], vp_stage: int | None = None) -> Any:
 datasets.is_distributed = True  # type: ignore[attr-defined]
 
 
-def _check_start(start: Path, tokenizer: str | None) -> None:
+def _origin(flags: dict[str, Any]) -> str | None:
+    """Where the run's first job starts, as the user wrote it: the source may be gone when the run resumes."""
+    sources = [f"{name}={Path(flags[name])}" for name in ("load", "pretrained_checkpoint") if flags.get(name)]
+    options = [f"{name}={flags[name]}" for name in _START_FLAGS if flags.get(name)]
+    if options and not sources:
+        raise UserError(
+            f"megatron.{options[0]} needs megatron.load. A run always resumes from its last checkpoint; "
+            "to start from anything else, choose a new run.dir and add megatron.load=RUN."
+        )
+    return " ".join(sources + options) or None
+
+
+def _check_start(start: Path, step: int | None, tokenizer: str | None) -> None:
     """Megatron starts from random weights when `load` names nothing."""
     if not checkpointing.checkpoint_exists(str(start)):
         raise UserError(
             f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."
         )
     if (start.parent / INFO_FILE).exists():
+        source = start / f"iter_{step:07d}" if step else checkpoints.announced(start)
+        if source and (reason := checkpoints.damage(source)):
+            raise UserError(
+                f"{source} is not a whole checkpoint: {reason}. Set megatron.ckpt_step to another."
+            )
         theirs = read_info(start.parent)["settings"].get("tokenizer")
         if theirs and tokenizer and theirs != tokenizer:
             raise UserError(

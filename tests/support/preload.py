@@ -1,5 +1,9 @@
-"""Imported once by the fork server. It applies no patch: each rank does that itself."""
+"""Imported once by the fork server. It applies none of our patches: each rank does that itself."""
 
+import argparse
+import functools
+import gc
+import inspect
 import os
 import sys
 import warnings
@@ -10,9 +14,15 @@ if os.environ.get("IDBAL_TEST_GPU"):
 else:
     for library in ("transformer_engine", "apex", "amp_C", "fla"):
         sys.modules[library] = None
-    import megatron.training  # noqa: F401
+    import megatron.core.tokenizers.text  # imports transformers: half of a short run's time
+    import megatron.training.arguments
+    import megatron.training.datasets.providers
     import torch._dynamo
     import torch.distributed.checkpoint
     import torch.distributed.fsdp
 
     torch.compile(lambda: None)  # loads the compiler's modules
+    # Megatron reads its configs' source for help texts each time that it builds its parser.
+    inspect.getsource = functools.cache(inspect.getsource)
+    megatron.training.arguments.add_megatron_arguments(argparse.ArgumentParser())
+gc.freeze()

@@ -6,6 +6,7 @@ import pickle
 import socket
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -81,12 +82,18 @@ def on_ranks(function, *args, **kwargs):
     return Ranks(function, *args, **kwargs).wait()
 
 
+def _die_with_the_test():
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _main(function, args, kwargs, env, rank, folder):
     os.environ.clear()
     os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
     log = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    threading.Thread(target=_die_with_the_test, daemon=True).start()
     import torch
 
     torch.set_num_threads(1)
