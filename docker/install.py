@@ -75,9 +75,12 @@ def install_dependencies() -> None:
 
 def install_package() -> None:
     pip_install("--no-deps", str(ROOT))
-    # A build has no GPU, so this stops short of importing Transformer Engine.
-    check = ["-I", "-m", "megatron_patches", "plan", "tiny"]
-    subprocess.run([sys.executable, *check], check=True)
+    # A build has no GPU, so this stops short of importing Megatron and Transformer Engine.
+    for check in (
+        ["-m", "megatron_patches", "--help"],
+        ["-c", "import megatron_patches.data.prepare, wandb"],
+    ):
+        subprocess.run([sys.executable, "-I", *check], check=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ MAX_FILES = 64  # read through `extends`
 
 # YAML 1.1 reads 030000 as 12288, and 1:30 as 90.
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0_*[0-9][0-9_]*|[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
+# Megatron's way to write a list of layers, as in [0]+[1]*60.
+_LAYER_PATTERN = re.compile(r"\[[\d, ]*\] *[+*][\d, \[\]()+*]*")
 
 Tree = dict[str, Any]
 
@@ -52,6 +54,7 @@ def apply_overrides(tree: Tree, overrides: Iterable[str]) -> Tree:
         # Only lists, mappings and null need YAML. Other text is converted by the setting that takes
         # it, so a name such as `007`, `no` or `run #1` stays as typed.
         structured = text.lstrip().startswith(("[", "{")) or text.lower() in ("", "null")
+        structured = structured and not _LAYER_PATTERN.fullmatch(text)
         value: Any = _parse(f"value: {text}".encode(), key)["value"] if structured else text
         for part in reversed(key.split(".", MAX_DEPTH)):
             value = {part: value}
@@ -80,6 +83,11 @@ def _merge_mappings(base: Tree, update: Tree) -> Tree:
             value = _merge_mappings(old, value or {})
         merged[key] = value
     return merged
+
+
+def dump_tree(tree: Tree) -> str:
+    """YAML that reads back as `tree`. PyYAML alone would leave the text `1e5` unquoted, and so a number."""
+    return OmegaConf.to_yaml(tree)
 
 
 def locate(name: str, beside: Path, exclude: Path | None = None) -> Path:

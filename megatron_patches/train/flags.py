@@ -37,7 +37,7 @@ def read_flags(settings: dict[str, Any]) -> Flags:
     """The user's `megatron:` mapping, by dest and with typed values. Null restores Megatron's default."""
     flags = {}
     for key, value in settings.items():
-        if key not in _spellings():
+        if (key := canonical(key)) not in _spellings():
             raise unknown("Megatron flag", key, _spellings(), prefix="megatron.")
         action, option = _spellings()[key]
         if value is not None and action.nargs == 0:

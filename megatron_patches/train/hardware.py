@@ -15,6 +15,7 @@ from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.errors import UserError
 
 _GPU_REQUESTS = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+DEVICE_FILES = Path("/dev")
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,15 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     upstream.skip_compiling_prebuilt_helpers()
     if USING_PYTORCH_OPTIMIZER:
         no_te.run_on_torch_adam()
-    if not hardware.fla:
-        no_te.run_delta_net_without_fla()
+    no_te.supply_delta_net_operators(hardware.fla)
 
 
 def _sign_of_gpus() -> str | None:
     for name in _GPU_REQUESTS:
         if os.environ.get(name, "") not in ("", "-1", "NoDevFiles"):
             return f"{name}={os.environ[name]}"
+    if (count := os.environ.get("SLURM_GPUS_ON_NODE", "0")) != "0":
+        return f"SLURM_GPUS_ON_NODE={count}"
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return None  # they were hidden on purpose
-    return next((f"{node} exists" for node in Path("/dev").glob("nvidia[0-9]*")), None)
+    return next((f"{node} exists" for node in DEVICE_FILES.glob("nvidia[0-9]*")), None)
