@@ -179,6 +179,12 @@ class BalancerCallback(Callback):
         self.recorder.step(values | arrived, sums_RX, bias_RE)
 
     def _open_recorder(self, folder: RunFolder, start_step: int) -> Recorder:
+        saves = global_vars.get_run_config().checkpoint.save
+        if start_step == 0 and "tables" in folder.info and checkpointing.checkpoint_exists(saves):
+            raise UserError(
+                f"This job starts at step 1 and would overwrite the run in {folder.path}. "
+                f"Resume it with --load {saves} and without --finetune, or choose other folders."
+            )
         listeners: list[Listener] = [self.console]
         if wandb := global_vars.get_wandb_writer():
             listeners.append(self._wandb.around(Wandb(wandb.run, folder.config)))

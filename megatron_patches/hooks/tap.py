@@ -92,6 +92,8 @@ class RouterTap:
 
     def _count(self, chosen: Tensor, real_T1: Tensor | None) -> Tensor:
         """`chosen` is a [T, E] mask, or [T, K] indices in which -1 is no expert."""
+        if real_T1 is None and hasattr(chosen, "assignments"):
+            return chosen.assignments.counts()  # our router has sorted its choices already
         if chosen.dtype == torch.bool:
             return (chosen if real_T1 is None else chosen & real_T1).sum(0)
         valid_TK = chosen >= 0 if real_T1 is None else (chosen >= 0) & real_T1

@@ -7,8 +7,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from megatron_patches.config.reader import dump_tree
 from megatron_patches.errors import UserError
 from megatron_patches.runs.store import FORMAT, INFO_FILE, read_info, write_atomically
 
@@ -55,8 +54,7 @@ class RunFolder:
         """Save the config and the settings. Called once the job is sure to train."""
         self.info |= facts
         write_atomically(self.path / INFO_FILE, json.dumps(self.info, indent=1).encode())
-        text = yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / CONFIG_FILE, text.encode())
+        write_atomically(self.path / CONFIG_FILE, dump_tree(self.config).encode())
 
     @property
     def finished_step(self) -> int:

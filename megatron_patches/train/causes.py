@@ -31,7 +31,7 @@ def cause_of(error: BaseException, output: Output, step: int) -> str:
     details = "".join(traceback.format_exception(error))
     if isinstance(error, PeerDied) or _LOST_PEER.search(details):
         who = f"rank {error}" if isinstance(error, PeerDied) else "another rank"
-        return f"{who} has stopped. If no rank gives a cause, one was killed. {_RESUME}"
+        return f"{who} has stopped. If no rank gives a cause, one was killed, and the same command resumes."
     if found := _NOT_FINITE.search(details):  # Megatron's own message counts one step too many
         return str(NotFinite("loss" if found[2] == "forward loss" else "gradient", found[1], step))
     # torch's writers hide the system's error behind their own.

@@ -26,7 +26,7 @@ class Output:
         sys.stdout = sys.stderr = os.fdopen(1, "w", buffering=1, errors="backslashreplace", closefd=False)
         handler = logging.StreamHandler(self.errors)
         handler.setLevel(logging.ERROR)
-        logging.basicConfig(handlers=[logging.StreamHandler(), handler], level=logging.INFO)
+        logging.basicConfig(handlers=[logging.StreamHandler(), handler], level=logging.INFO, force=True)
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
         faulthandler.enable(self.errors)
 

@@ -5,6 +5,7 @@ which Megatron takes as a request to save. So each rank holds an idle connection
 The kernel closes it when a process ends, and no pause of a live rank can look like a death.
 """
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -23,6 +24,7 @@ class Peers:
     def __init__(self, timeout: timedelta, on_death: Callable[[int], None]) -> None:
         store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
         self._store, self._on_death = store, on_death
+        self._is_leaving = False
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._links: list[tuple[Any, int, threading.Thread]] = []
         # Pairs that start at an even rank connect first, so the chain forms in two rounds.
@@ -38,8 +40,10 @@ class Peers:
 
     def leave(self) -> None:
         """Every rank calls this when it has nothing left to wait for."""
-        for sent in [pair.send([torch.zeros(1)], side, 0) for pair, side, _ in self._links]:
-            sent.wait(_FOREVER)
+        self._is_leaving = True  # a neighbour that has our farewell may reset the connection
+        for pair, side, _ in self._links:
+            with contextlib.suppress(RuntimeError):
+                pair.send([torch.zeros(1)], side, 0).wait(_FOREVER)
         for *_, watcher in self._links:
             watcher.join()
 
@@ -47,4 +51,5 @@ class Peers:
         try:
             farewell.wait(_FOREVER)
         except RuntimeError:
-            self._on_death(other)
+            if not self._is_leaving:
+                self._on_death(other)

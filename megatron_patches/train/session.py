@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core import rerun_state_machine as reruns
 from megatron.core.enums import ModelType
 from megatron.training import checkpointing, global_vars, pretrain
 from megatron.training.callbacks import Callback, CallbackContext
@@ -106,6 +107,11 @@ class Session(Callback):
 
     def _check_exit(self, code: Any) -> None:
         """Megatron also exits, with status 0, after printing an error."""
+        if code in (reruns.EXIT_CODE_RESUME_TO_DISAMBIGUATE, reruns.EXIT_CODE_FAILED_ON_RESULT_VALIDATION):
+            raise UserError(
+                f"Megatron's rerun machine has rejected step {self.step} (status {code}); the step is not "
+                "saved. The same command tries it again."
+            )
         if code or not self.has_ended:
             raise UserError(f"Megatron stopped with status {code or 0}:\n{self.output.last_lines(6)}")
 

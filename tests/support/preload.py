@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import importlib
 import inspect
 import os
 import sys
@@ -25,4 +26,13 @@ else:
     # Megatron reads its configs' source for help texts each time that it builds its parser.
     inspect.getsource = functools.cache(inspect.getsource)
     megatron.training.arguments.add_megatron_arguments(argparse.ArgumentParser())
+for part in (
+    "config",
+    "data.selection",
+    "data.builtin",
+    "runs.console",
+    "runs.dashboards",
+    "train.checkpoints",
+):
+    importlib.import_module(f"megatron_patches.{part}")
 gc.freeze()
