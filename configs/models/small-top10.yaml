@@ -2,4 +2,3 @@
 extends: small-top3
 megatron:
   moe_router_topk: 10
-  micro_batch_size: 1   # not given

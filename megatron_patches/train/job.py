@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from megatron.core.transformer.enums import LayerType
 from megatron.training import argument_utils
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.config.instantiate_utils import target_allowlist
@@ -19,10 +20,10 @@ from megatron_patches.data import builtin
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hooks.settings import refuse_unsupported
-from megatron_patches.model.fast_path import stock_parts
+from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
-from megatron_patches.train import layout, recipe
+from megatron_patches.train import footprint, layout, recipe
 from megatron_patches.train.flags import Flags, command_line, read_flags
 from megatron_patches.train.hardware import Hardware
 
@@ -45,10 +46,16 @@ class Job:
 
 
 def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], needs_data: bool = True) -> Job:
-    """Sets Megatron's global arguments, so a process builds one job."""
+    """Sets Megatron's global arguments, so a process builds one job.
+
+    Without `needs_data` the job will not train here: it needs neither data nor the memory.
+    """
     user = read_flags(config.megatron)
     layout.check_values(user)
-    layout.check_layout(user, int(os.environ.get("WORLD_SIZE", "1")))
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    if needs_data:
+        footprint.refuse_if_too_large(user, hardware, ranks)
+    layout.check_layout(user, ranks)
     data = _select_data(config, user, say, needs_data)
     flags = recipe.assemble(config, user, hardware, data)
     if not needs_data and not flags.get("tokenizer_type"):
@@ -106,7 +113,12 @@ def _model_config(config: Config, args: Namespace) -> tuple[Any, dict[str, str]]
     model = argument_utils.gpt_config_from_args(args, model_config_cls=QwenNextConfig)
     model.gated_residual = config.architecture == "qwen3.8-next"
     if model.gated_residual:
+        custom = model.transformer.pipeline_model_parallel_layout
+        if custom and args.mtp_num_layers and LayerType.mtp not in custom.layout[-1][-1]:
+            raise UserError(
+                "megatron.pipeline_model_parallel_layout must end in mL: MTP runs beside the loss."
+            )
         upstream.send_all_streams_between_stages(STREAMS)
-    fallbacks = stock_parts(model.transformer, args.optimizer) if config.kernels == "auto" else {}
-    model.stock_parts = list(fallbacks) if config.kernels == "auto" else ["dispatcher", "experts"]
+    fallbacks = stock_parts(model, args.optimizer) if config.kernels == "auto" else {}
+    model.stock_parts = list(fallbacks) if config.kernels == "auto" else list(PARTS)
     return model, fallbacks

@@ -1,5 +1,6 @@
 """Refuse impossible values and layouts before anything starts, and name a layout that can work."""
 
+import math
 from itertools import product
 
 from megatron_patches.errors import UserError
@@ -7,6 +8,9 @@ from megatron_patches.train.flags import Flags
 
 TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
 EP, ETP = "expert_model_parallel_size", "expert_tensor_parallel_size"
+#: A preset's value for a flag that the user must set.
+PLACEHOLDER = "???"
+_MOST_STAGES = 16
 
 _REQUIRED = (
     "num_layers",
@@ -24,6 +28,11 @@ _POSITIVE = (
     *("log_interval", "tensorboard_log_interval", "linear_num_key_heads", "linear_num_value_heads"),
     *("linear_key_head_dim", "linear_value_head_dim", "lr_decay_iters", "moe_expert_capacity_factor"),
     *("vocab_size", "padded_vocab_size", "init_method_std", "moe_shared_expert_intermediate_size"),
+    *(
+        "num_layers_per_virtual_pipeline_stage",
+        "num_virtual_stages_per_pipeline_rank",
+        "recompute_num_layers",
+    ),
 )
 _NOT_NEGATIVE = (
     *("lr", "min_lr", "weight_decay", "clip_grad", "lr_warmup_iters", "eval_iters", "eval_interval"),
@@ -42,6 +51,9 @@ _UNEVEN_STAGES = (
 
 def check_values(flags: Flags) -> None:
     given = {name: value for name, value in flags.items() if value is not None}
+    for name in (name for name, value in given.items() if value == PLACEHOLDER):
+        example = "RUN_FOLDER" if name == "pretrained_checkpoint" else "VALUE"
+        raise UserError(f"This config needs megatron.{name}. Add megatron.{name}={example}.")
     for name in (*_REQUIRED, "train_samples" if "train_samples" in given else "train_iters"):
         if name not in given:
             raise UserError(f"megatron.{name} is not set. Set it, or extend a preset such as tiny.")
@@ -71,15 +83,17 @@ def check_values(flags: Flags) -> None:
 def check_layout(flags: Flags, ranks: int) -> None:
     if (problem := layout_problem(flags, ranks)) is None:
         return
-    working = nearby_layouts(flags, ranks)
-    if working:
-        raise UserError(f"{problem} This can work on {ranks} ranks: {as_overrides(working[0])}")
-    fewer = next((count for count in range(ranks - 1, 0, -1) if nearby_layouts(flags, count)), None)
-    if fewer is None:
+    if (usable := most_usable_ranks(flags, ranks)) is None:
         raise UserError(problem)
-    raise UserError(
-        f"{problem} This can work on {fewer} ranks: {as_overrides(nearby_layouts(flags, fewer)[0])}"
-    )
+    change = as_overrides(nearby_layouts(flags, usable)[0])
+    raise UserError(f"{problem} This can work on {usable} rank{'s' * (usable > 1)}: {change}")
+
+
+def micro_batches(flags: Flags, ranks: int) -> int:
+    """How many each rank runs in a step."""
+    replicas = ranks // math.prod(flags.get(name) or 1 for name in (TP, PP, CP))
+    at_once = flags["micro_batch_size"] * replicas
+    return int((flags.get("global_batch_size") or at_once) // at_once)
 
 
 def layout_problem(flags: Flags, ranks: int) -> str | None:
@@ -109,6 +123,11 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
             tp,
         ),
     ]
+    divisions += [(name, flags.get(name) or tp, TP, tp) for name in ("hidden_size", "padded_vocab_size")]
+    if groups := flags.get("group_query_attention") and flags.get("num_query_groups"):
+        sizes = (("num_query_groups", groups), (TP, tp))
+        smaller, larger = sorted(sizes, key=lambda pair: pair[1])
+        divisions.append((*larger, *smaller))
     if flags.get("linear_attention_freq"):
         heads = flags.get("linear_num_key_heads") or 16
         divisions.append(("linear_num_key_heads", heads, "tensor x context parallel size", tp * cp))
@@ -121,24 +140,46 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
             return (
                 f"The layout cannot work: {name} ({value}) is not a multiple of {divisor_name} ({divisor})."
             )
+    ends = [flags.get(f"decoder_{end}_pipeline_num_layers") or 0 for end in ("first", "last")]
+    left, other_stages = flags["num_layers"] - sum(ends), pp - sum(map(bool, ends))
+    if any(ends) and (left < 0 or other_stages < 0 or (left % other_stages if other_stages else left)):
+        return (
+            f"The layout cannot work: the first and last stages' own sizes leave {left} layers "
+            f"for {other_stages} other stage(s)."
+        )
     if tp > 1 and flags.get("sequence_parallel") is False:
         return "The layout cannot work: Megatron's MoE layers need sequence_parallel with tensor parallelism."
     interleaved = chunks > 1 or flags.get("num_layers_per_virtual_pipeline_stage")
-    if interleaved and (pp == 1 or batch // (micro * dp) < pp):
-        return "The layout cannot work: interleaving needs two or more stages, and a micro-batch for each."
+    batches, group = micro_batches(flags, ranks), flags.get("microbatch_group_size_per_vp_stage") or pp
+    if interleaved and (pp == 1 or batches < group or 0 < batches % group < pp):
+        return (
+            "The layout cannot work: interleaving needs two or more stages, and micro-batches "
+            f"({batches} a step) in whole rounds of the stages ({pp})."
+        )
     return None
 
 
+def most_usable_ranks(flags: Flags, ranks: int) -> int | None:
+    """The largest number of ranks, up to `ranks`, for which some nearby layout is valid."""
+    # Each data-parallel replica needs a sequence, which rules out most counts without a search.
+    replica = max(2, flags.get(TP) or 1) * max(_MOST_STAGES, flags.get(PP) or 1) * (flags.get(CP) or 1)
+    batch = flags.get("global_batch_size")
+    counts = range(min(ranks, (batch or ranks) * replica), 0, -1)
+    possible = (count for count in counts if count <= replica * math.gcd(count, batch or count))
+    return next((count for count in possible if nearby_layouts(flags, count)), None)
+
+
 def nearby_layouts(flags: Flags, ranks: int) -> list[Flags]:
-    """The changes that give a valid layout, smallest first."""
-    divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    current = {name: flags.get(name) or 1 for name in (EP, TP, PP, CP, "micro_batch_size")}
+    """The changes that give a valid layout, smallest first. None of them changes what is trained."""
+    current = {name: flags.get(name) or 1 for name in (EP, TP, PP, CP, ETP, "micro_batch_size")}
+    by_hand = any(flags.get(name) for name in _UNEVEN_STAGES)
     options = (
-        [size for size in divisors if flags["num_experts"] % size == 0],
-        {current[TP], 1, 2},
-        {current[PP], *(size for size in divisors if size <= 16)},
-        {current[CP], 1},
-        {current["micro_batch_size"], 1},
+        _divisors(math.gcd(ranks, flags["num_experts"])),
+        sorted({current[TP], 1, 2}),
+        sorted({current[PP], *([] if by_hand else _divisors(ranks, up_to=_MOST_STAGES))}),
+        sorted({current[CP], 1}),
+        sorted({current[ETP], 1}),
+        _divisors(current["micro_batch_size"]),
     )
     found = []
     for sizes in product(*options):
@@ -149,5 +190,12 @@ def nearby_layouts(flags: Flags, ranks: int) -> list[Flags]:
     return [change for *_, change in sorted(found, key=lambda entry: entry[:2])]
 
 
+def _divisors(number: int, up_to: int = 1 << 16) -> list[int]:
+    return [size for size in range(1, min(number, up_to) + 1) if number % size == 0]
+
+
 def as_overrides(change: Flags) -> str:
-    return " ".join(f"megatron.{name}={value}" for name, value in change.items()) or "the same settings"
+    words = (
+        f"megatron.{name}={'null' if value is None else str(value).lower()}" for name, value in change.items()
+    )
+    return " ".join(words) or "the same settings"

@@ -1,0 +1,192 @@
+"""`idbal inspect`: how a checkpoint routes tokens at inference. Nothing in the run changes."""
+
+import math
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor
+
+from megatron_patches.config import Config, load_config
+from megatron_patches.data.indexed import read_tokens
+from megatron_patches.data.selection import Selection, select_data
+from megatron_patches.errors import UserError
+from megatron_patches.runs.folder import CONFIG_FILE
+from megatron_patches.runs.store import read_info
+from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+from megatron_patches.train.whole_model import load_model, quietly
+
+#: Sequences are batched up to this many tokens.
+BATCH_TOKENS = 8192
+_PLOT_FORMATS = (".png", ".svg", ".pdf")
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Arrays have one entry for each MoE layer of the backbone. Entropies are token means, in nats."""
+
+    step: int
+    tokens: int
+    experts: int
+    topk: int
+    #: Counted from 1.
+    layers: NDArray[np.int64]
+    inactive: NDArray[np.float64]
+    topk_entropy: NDArray[np.float64]
+    pool_entropy: NDArray[np.float64]
+
+
+def inspect_run(run: Path, data: str | None, tokens: int, out: Path) -> Inspection:
+    if out.suffix.lower() not in _PLOT_FORMATS:
+        raise UserError(f"--out must end in one of {', '.join(_PLOT_FORMATS)}.")
+    if not out.parent.is_dir():
+        raise UserError(f"--out: the folder {out.parent} does not exist.")
+    result = measure(run, data, tokens)
+    print(f"{run} at step {result.step}: {result.tokens:,} tokens, top-{result.topk} of {result.experts}")
+    print(table(result))
+    plot(result, run.resolve().name).savefig(out, dpi=150)
+    print(f"Plot: {out}")
+    return result
+
+
+def measure(run: Path, data: str | None, tokens: int) -> Inspection:
+    """Prefill with the saved bias. A process calls this once."""
+    info, config = read_info(run), load_config(run / CONFIG_FILE)
+    settings = info["settings"]
+    if not config.megatron.get("num_layers"):
+        raise UserError(f"{run} was trained by a script of its own, so only that script can build its model.")
+    selection = _select_data(run, config, settings, data)
+    hardware = choose_hardware("auto")
+    with quietly():
+        adapt_megatron(hardware)
+        model, step = load_model(config, hardware, run)
+        selection.require_fit(settings.get("megatron.vocab_size") or model.vocab_size)
+        probes = {
+            layer.layer_number: _Probe(layer.mlp.router)
+            for layer in model.decoder.layers
+            if hasattr(layer.mlp, "router")
+        }
+        read = 0
+        batches = list(_batches(sample_sequences(selection, tokens, settings["megatron.seq_length"])))
+        for batch in track(batches, "Reading", console=Console(stderr=True), disable=not sys.stderr.isatty()):
+            ids = torch.from_numpy(batch).cuda()
+            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+            with torch.no_grad():
+                model(ids, positions, None)
+            read += batch.size
+    means = np.array([probe.result(read) for probe in probes.values()])
+    shape = model.config
+    return Inspection(step, read, shape.num_moe_experts, shape.moe_router_topk, np.array([*probes]), *means.T)
+
+
+def _select_data(run: Path, config: Config, settings: dict[str, Any], data: str | None) -> Selection:
+    items = [data] if data else config.megatron.get("data_path") or config.data
+    if not items:
+        raise UserError(f"{run} names no data that inspect can read. Add --data FOLDER.")
+    try:
+        selection = select_data(items, lambda line: print(line, file=sys.stderr))
+    except UserError as error:
+        raise (error if data else UserError(f"{error} It is the run's own; add --data FOLDER.")) from None
+    ours, theirs = settings.get("tokenizer"), selection.tokenizer
+    if ours and theirs and not theirs["sha256"].startswith(ours):
+        raise UserError(
+            f"The data's tokenizer is not the one that {run} was trained with. "
+            f"Prepare the data with --tokenizer {run}."
+        )
+    return selection
+
+
+def sample_sequences(selection: Selection, tokens: int, length: int) -> list[NDArray[np.int64]]:
+    """Up to `tokens` tokens, in sequences that are evenly spaced over the data and never overlap."""
+    items = selection.data_path
+    weighted = not Path(f"{items[0]}.idx").is_file()
+    corpora = [read_tokens(prefix) for prefix in (items[1::2] if weighted else items)]
+    weights = np.array(items[::2] if weighted else [len(corpus) for corpus in corpora], dtype=float)
+    ends = np.rint(weights.cumsum() / weights.sum() * math.ceil(tokens / length)).astype(int)
+    sequences = []
+    for corpus, wanted in zip(corpora, np.diff(ends, prepend=0), strict=True):
+        windows = math.ceil(len(corpus) / length)
+        taken = min(int(wanted), windows)
+        for start in (i * windows // taken * length for i in range(taken)):
+            sequences.append(np.array(corpus[start : start + min(length, tokens)], dtype=np.int64))
+            tokens -= len(sequences[-1])
+    return sequences
+
+
+def _batches(sequences: list[NDArray[np.int64]]) -> Iterator[NDArray[np.int64]]:
+    for length in sorted({len(sequence) for sequence in sequences}):
+        alike, size = (
+            [sequence for sequence in sequences if len(sequence) == length],
+            BATCH_TOKENS // length or 1,
+        )
+        yield from (np.stack(alike[start : start + size]) for start in range(0, len(alike), size))
+
+
+class _Probe:
+    """Sums over the tokens that pass one router."""
+
+    def __init__(self, router: Any) -> None:
+        self.counts: Any = 0
+        self.entropies: Any = 0
+        router.register_forward_hook(self._after_router)
+
+    def _after_router(self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+        # Either both are [T, K], or the weights are [T, E], with zeros for the experts not chosen.
+        weights, chosen = output
+        experts_A = chosen.nonzero()[:, 1] if chosen.dtype == torch.bool else chosen.flatten()
+        self.counts += experts_A.bincount(minlength=router.num_experts)
+        logits_TE = router.gating(inputs[0]).flatten(0, -2).float()
+        scores_TE = _SCORES[router.score_function](logits_TE)
+        pool_TE = scores_TE if router.expert_bias is None else (scores_TE + router.expert_bias).clamp(min=0)
+        self.entropies += torch.stack((_entropy_sum(weights), _entropy_sum(pool_TE)))
+
+    def result(self, tokens: int) -> list[float]:
+        return [(self.counts == 0).double().mean().item(), *(self.entropies / tokens).tolist()]
+
+
+_SCORES = {"sigmoid": torch.sigmoid, "softmax": lambda logits: logits.softmax(-1)}
+
+
+def _entropy_sum(weights: Tensor) -> Tensor:
+    """Over the rows, each normalised first. A row of zeros counts as 0."""
+    return torch.special.entr(torch.nn.functional.normalize(weights.float(), p=1, eps=1e-30)).double().sum()
+
+
+def table(result: Inspection) -> str:
+    columns = np.stack((result.inactive, result.topk_entropy, result.pool_entropy), axis=1)
+    even = (0, math.log(result.topk), math.log(result.experts))
+    rows = [*zip(result.layers, columns, strict=True), ("mean", columns.mean(0)), ("even", even)]
+    lines = (f"{name:>5}{values[0]:>18.2%}{values[1]:>15.4f}{values[2]:>20.4f}" for name, values in rows)
+    return "\n".join(["layer  inactive experts  top-K entropy  whole-pool entropy", *lines])
+
+
+def plot(result: Inspection, name: str) -> Figure:
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    figure.suptitle(f"{name}, step {result.step:,}, {result.tokens:,} tokens", parse_math=False)
+    panels = (
+        ("Inactive experts", result.inactive, None),
+        ("Top-K entropy (nats)", result.topk_entropy, result.topk),
+        ("Whole-pool entropy (nats)", result.pool_entropy, result.experts),
+    )
+    for axes, (title, values, choices) in zip(figure.subplots(1, 3), panels, strict=True):
+        axes.plot(result.layers, values, marker="o", clip_on=False)
+        axes.set(title=title, xlabel="layer")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        if choices is None:
+            axes.set_ylim(0, max(0.01, 1.1 * values.max()))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.axhline(math.log(choices), color="grey", linestyle="--", label=f"even: ln {choices}")
+            axes.ticklabel_format(axis="y", useOffset=False)
+            axes.legend()
+    return figure

@@ -1,0 +1,28 @@
+"""`idbal plan`: check a config and a layout for GPUs, and size the job, on any machine."""
+
+from typing import TYPE_CHECKING
+
+from megatron_patches.config import Config
+from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+from megatron_patches.train.whole_model import quietly
+
+if TYPE_CHECKING:
+    from megatron_patches.plan.planner import Plan
+
+
+def make_plan(config: Config, gpus: int, gpu_memory: float) -> "Plan":
+    """`gpu_memory` is in GiB. After this call, the process can no longer train."""
+    with quietly():
+        adapt_megatron(choose_hardware("cpu"), device="meta")
+        from megatron_patches.plan.planner import plan_job
+
+        return plan_job(config, gpus, gpu_memory)
+
+
+def print_plan(config: Config, gpus: int, gpu_memory: float, flags: bool) -> None:
+    plan = make_plan(config, gpus, gpu_memory)
+    from megatron_patches.plan.text import describe, describe_flags
+
+    print(describe(plan))
+    if flags:
+        print(describe_flags(plan))

@@ -1,0 +1,123 @@
+"""The bytes that a token leaves on a GPU for the backward pass. Every coefficient of the estimate is here.
+
+They describe the GPU kernels (fla, fused attention). benchmarks/memory.py compares them with a real run.
+"""
+
+from dataclasses import dataclass
+
+from megatron_patches.kernels.loss import chunk_rows
+from megatron_patches.model.gated_residual import STREAMS
+from megatron_patches.plan.census import Census, Layer
+from megatron_patches.train.flags import Flags
+from megatron_patches.train.footprint import element_bytes
+from megatron_patches.train.layout import CP, EP, ETP, TP
+
+# Saved tensors, in multiples of a width. An fp32 tensor in a bf16 run counts twice.
+#: A gated read, times STREAMS * hidden: the streams, their norm, and the mix before its sigmoid.
+GATED_READ = 3
+#: Gated DeltaNet, times its query-and-key width: projection, convolution input, l2norm.
+DELTA_QK = 3
+#: Times its value width: projection with gate, convolution input, value, output, gated output.
+DELTA_VALUE = 6
+#: Times value heads * key dimension: query and key, repeated for each value head.
+DELTA_REPEATED = 2
+#: Times value heads: one triangular system for each chunk of 64 tokens.
+DELTA_CHUNK = 64
+#: Attention, times its query width: projection with gate, QK-norm, RoPE, output, gated output.
+ATTENTION_QUERY = 7
+#: Times its key width: the projections of key and value, QK-norm, RoPE.
+ATTENTION_KEY = 4
+#: A SwiGLU block, times its width: fc1's output and the activation.
+MLP = 3
+#: An assignment in Megatron's dispatcher, times hidden: the experts' input.
+STOCK_ASSIGNMENT = 1
+#: An assignment in ours, with expert parallelism: the rows received and those returned.
+EXCHANGED = 2
+#: Megatron's router, times the number of experts: scores and weights in fp32, and a mask.
+STOCK_ROUTER = 5
+
+#: While a layer runs backward, its gradients and scratch, as a share of what it saved.
+BACKWARD_SHARE = 1.0
+#: Megatron's loss, in bytes a logit: what each head keeps, and what one head needs for a moment.
+STOCK_LOGIT_KEPT, STOCK_LOGIT_SCRATCH = 4, 2
+
+
+@dataclass
+class Activations:
+    """Bytes on one GPU for one micro-batch."""
+
+    census: Census
+    flags: Flags
+
+    def __post_init__(self) -> None:
+        flags = self.flags
+        self.stock = self.census.stock_parts(flags)
+        self.tp = flags.get(TP) or 1
+        #: With sequence parallelism, a rank has its share of either the tokens or the widths.
+        self.tokens = flags["micro_batch_size"] * flags["seq_length"] / (flags.get(CP) or 1) / self.tp
+        self.unit = self.tokens * element_bytes(flags)
+        selective = flags.get("recompute_granularity") == "selective"
+        self.recomputed = set(flags.get("recompute_modules") or ()) if selective else set()
+
+    def residual(self) -> float:
+        """What passes between layers; all that full recompute keeps of one."""
+        return self.unit * self.census.shape.hidden_size * (STREAMS if self.census.gated_residual else 1)
+
+    def layer(self, layer: Layer, recompute: bool = True) -> float:
+        """Without `recompute`, the layer as it is during its backward pass."""
+        skipped = self.recomputed if recompute else set()
+        mixer = self._delta_net(skipped) if layer.linear_attention else self._attention()
+        block = self._moe(skipped) if layer.count.routed else self._dense(skipped)
+        return 2 * self.read() + self.unit * (mixer + block)
+
+    def read(self) -> float:
+        """What surrounds one sublayer: a gated read and write, or a norm. With the sublayer's input."""
+        hidden = self.unit * self.census.shape.hidden_size
+        if not self.census.gated_residual:
+            return 2 * hidden
+        return GATED_READ * self.residual() + 2 * hidden
+
+    def mtp_input(self) -> float:
+        """The norms and the projection in front of an MTP module's layer."""
+        return 4 * self.residual()
+
+    def head(self) -> float:
+        """The fused loss keeps no logits, but the gradients of its input and, in fp32, of its weight."""
+        if "loss" in self.stock:
+            return self.read() + STOCK_LOGIT_KEPT * self.tokens * self.census.vocabulary
+        return self.read() + 4 * self.census.shape.hidden_size * self.census.vocabulary
+
+    def head_scratch(self) -> float:
+        if "loss" in self.stock:
+            return STOCK_LOGIT_SCRATCH * self.tokens * self.census.vocabulary
+        rows = min(chunk_rows(int(self.tokens)), self.tokens)
+        return rows * self.census.vocabulary * element_bytes(self.flags)
+
+    def _delta_net(self, skipped: set[str]) -> float:
+        shape, heads = self.census.shape, self.census.shape.linear_num_value_heads
+        if "gdn" in skipped:
+            return 0
+        return (
+            DELTA_QK * 2 * shape.linear_num_key_heads * shape.linear_key_head_dim
+            + (DELTA_VALUE - ("gdn_norm_out" in skipped)) * heads * shape.linear_value_head_dim
+            + heads * (DELTA_REPEATED * shape.linear_key_head_dim + DELTA_CHUNK)
+        )
+
+    def _attention(self) -> float:
+        shape = self.census.shape
+        heads = ATTENTION_QUERY * shape.num_attention_heads + ATTENTION_KEY * shape.num_query_groups
+        return float(shape.kv_channels * heads)
+
+    def _dense(self, skipped: set[str]) -> float:
+        return 0 if "mlp" in skipped else MLP * self.census.shape.ffn_hidden_size
+
+    def _moe(self, skipped: set[str]) -> float:
+        shape, flags = self.census.shape, self.flags
+        if "moe" in skipped:
+            return 0
+        stock = "dispatcher" in self.stock
+        rows = STOCK_ASSIGNMENT * (flags.get(ETP) or 1) if stock else EXCHANGED * ((flags.get(EP) or 1) > 1)
+        routed = shape.moe_router_topk * (MLP * shape.moe_ffn_hidden_size + rows * shape.hidden_size)
+        width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
+        shared = MLP * width + (shape.hidden_size if width else 0)
+        return float(routed + shared + (STOCK_ROUTER * shape.num_moe_experts if stock else 0))

@@ -1,0 +1,119 @@
+"""Estimate the peak memory of each pipeline stage, for any layout of a counted model."""
+
+from copy import copy
+from dataclasses import dataclass
+
+from megatron.core.transformer.enums import LayerType
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+from megatron_patches.plan.activations import BACKWARD_SHARE, Activations
+from megatron_patches.plan.census import Census, Count, Layer
+from megatron_patches.train.flags import Flags
+from megatron_patches.train.footprint import element_bytes, memory_bytes
+from megatron_patches.train.layout import EP, ETP, PP, TP, micro_batches
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes that torch has allocated on one GPU at the peak of a step."""
+
+    stage: int
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+    @property
+    def state(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> float:
+        return self.state + self.activations
+
+
+def estimate_memory(census: Census, flags: Flags, ranks: int) -> Memory:
+    """The stage that needs most."""
+    sizes = Activations(census, flags)
+    stages = (_stage(sizes, ranks, stage, chunks) for stage, chunks in enumerate(split_layers(census, flags)))
+    return max(stages, key=lambda memory: memory.total)
+
+
+def split_layers(census: Census, flags: Flags) -> list[list[list[Layer]]]:
+    """For each pipeline stage, the layers of each of its chunks, as Megatron deals them out."""
+    config, stages = copy(census.shape), flags.get(PP) or 1
+    chunks = flags.get("num_virtual_stages_per_pipeline_rank") or 1
+    config.pipeline_model_parallel_size = stages
+    config.num_layers_in_first_pipeline_stage = flags.get("decoder_first_pipeline_num_layers")
+    config.num_layers_in_last_pipeline_stage = flags.get("decoder_last_pipeline_num_layers")
+    ends = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+    for name in ends:
+        setattr(config, name, bool(flags.get(name)))
+    if size := flags.get("num_layers_per_virtual_pipeline_stage"):
+        chunks = (config.num_layers + sum(getattr(config, name) for name in ends)) // (stages * size)
+    pattern = flags.get("pipeline_model_parallel_layout")
+    custom = pattern and PipelineParallelLayerLayout.from_str(pattern, stages)
+    chunks = custom.virtual_pipeline_model_parallel_size if custom else chunks
+    config.virtual_pipeline_model_parallel_size = chunks if chunks > 1 else None
+
+    def layers(stage: int, chunk: int | None) -> list[Layer]:
+        if custom:
+            return [census.layers[i] for i in custom.get_layer_id_list(LayerType.decoder, chunk, stage)]
+        first = get_transformer_layer_offset(config, chunk, stage)
+        return census.layers[first : first + get_num_layers_to_build(config, chunk, stage)]
+
+    return [[layers(stage, i if chunks > 1 else None) for i in range(chunks)] for stage in range(stages)]
+
+
+def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]) -> Memory:
+    census, flags = sizes.census, sizes.flags
+    tp, pp, ep, etp = (flags.get(name) or 1 for name in (TP, PP, EP, ETP))
+    layers, last = [layer for chunk in chunks for layer in chunk], stage == pp - 1
+    count = sum((layer.count for layer in layers), census.head + census.mtp if last else Count())
+    if stage == 0 or (last and (census.tied or census.mtp.total)):
+        count += census.embedding
+    dense, routed = count.sliced / tp + count.replicated, count.routed / (ep * etp)
+    costs = zip(
+        memory_bytes(flags, ranks // (tp * pp)), memory_bytes(flags, ranks // (ep * etp * pp)), strict=True
+    )
+    weights, gradients, optimizer = (dense * a + routed * b for a, b in costs)
+
+    batches = micro_batches(flags, ranks)
+    if len(chunks) == 1:
+        in_flight = min(pp - stage, batches)
+    else:
+        group = flags.get("microbatch_group_size_per_vp_stage") or pp
+        in_flight = min(2 * (pp - stage - 1) + (len(chunks) - 1) * group + 1, batches * len(chunks))
+    kept = in_flight * sum(_kept(sizes, chunk) for chunk in chunks) / len(chunks)
+
+    # The peak comes in the loss, or when the backward pass reaches the first layers.
+    whole_layer = max((sizes.layer(layer, recompute=False) for layer in layers), default=0)
+    rebuilt = whole_layer - min((_kept(sizes, [layer]) for layer in layers), default=0)
+    scratch = BACKWARD_SHARE * whole_layer + (rebuilt if flags.get("recompute_granularity") else 0)
+    if last:
+        modules = census.shape.mtp_num_layers or 0
+        kept += (1 + modules) * sizes.head() + modules * _kept_by_mtp(sizes)
+        scratch = max(scratch, sizes.head_scratch())
+    if stage == 0 or last:
+        scratch += census.embedding.total / tp * element_bytes(flags)  # a gradient on its way to the buffer
+    return Memory(stage, weights, gradients, optimizer, kept + scratch)
+
+
+def _kept(sizes: Activations, layers: list[Layer]) -> float:
+    """What one micro-batch leaves in a run of layers until its backward pass."""
+    flags = sizes.flags
+    if flags.get("recompute_granularity") != "full":
+        return sum(map(sizes.layer, layers))
+    number = flags.get("recompute_num_layers") or 1
+    if flags.get("recompute_method") == "block":
+        return len(layers[:number]) * sizes.residual() + sum(map(sizes.layer, layers[number:]))
+    return len(layers[::number]) * sizes.residual()
+
+
+def _kept_by_mtp(sizes: Activations) -> float:
+    flags = sizes.flags
+    if flags.get("recompute_granularity") == "full" and flags.get("recompute_method") != "block":
+        return sizes.residual()
+    return sizes.mtp_input() + sizes.layer(Layer(sizes.census.mtp, linear_attention=False))

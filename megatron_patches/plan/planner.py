@@ -1,0 +1,158 @@
+"""Check a config for a number of GPUs, and find a layout that works when its own does not."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from megatron.training import global_vars
+
+from megatron_patches.config import Config
+from megatron_patches.data.selection import Selection, select_data
+from megatron_patches.errors import UserError
+from megatron_patches.plan.census import Census, take_census
+from megatron_patches.plan.memory import Memory, estimate_memory
+from megatron_patches.train import layout, recipe
+from megatron_patches.train.flags import Flags, read_flags
+from megatron_patches.train.footprint import GIB, checkpoint_bytes
+from megatron_patches.train.hardware import Hardware
+from megatron_patches.train.job import build_job, megatron_refusals
+
+#: The share of a GPU left for CUDA, NCCL, fragmentation, and experts that get more than the mean load.
+HEADROOM = 0.1
+GPUS_A_NODE = 8
+#: What the flags are for: NVIDIA's PyTorch container, with fla.
+CLUSTER = Hardware(gpu="GPU", transformer_engine=True, apex=True, fla=True)
+# Megatron checks these against Transformer Engine or Apex, which this machine need not have.
+_NEEDS_GPU_LIBRARIES = re.compile(
+    r"^fp[48]|fusion|fused|^transformer_impl|^gdn_kernel_backend|^use_te_|tp_comm|delay_wgrad"
+    r"|precision_aware|^(main_params|main_grads|exp_avg|exp_avg_sq)_dtype|offload"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    gpus: int
+    gpu_bytes: float
+    #: Megatron's flags on the cluster.
+    flags: Flags
+    census: Census
+    memory: Memory
+    #: What could not be checked here.
+    notes: list[str]
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return (self.census.backbone + self.census.mtp).total * checkpoint_bytes(self.flags)
+
+
+def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
+    user = read_flags(config.megatron)
+    layout.check_values(user)
+    config, data, notes = _with_data_if_here(replace(config, megatron=user))
+    flags = recipe.assemble(config, user, CLUSTER, data)
+    census = take_census(config, _vocabulary(flags))
+    planner = _Planner(config, data, census, gpu_memory * GIB)
+    if problem := planner.problem({}, gpus):
+        raise UserError(f"{problem} {planner.advice(gpus)}".strip())
+    if unchecked := [name for name, value in user.items() if value and _NEEDS_GPU_LIBRARIES.search(name)]:
+        notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
+    return Plan(config, gpus, planner.gpu_bytes, flags, census, planner.memory({}, gpus), notes)
+
+
+def _with_data_if_here(config: Config) -> tuple[Config, Selection, list[str]]:
+    """The data may exist only on the cluster."""
+    try:
+        data = select_data(config.megatron.get("data_path") or config.data, lambda line: None)
+    except UserError as error:
+        flags = {name: value for name, value in config.megatron.items() if name != "data_path"}
+        return replace(config, data=[], megatron=flags), Selection(), [f"Planned without the data ({error})"]
+    known = data.data_path or any(config.megatron.get(name) for name in recipe.DATA_FLAGS)
+    return config, data, [] if known else ["No data is set. To train, add data=FOLDER."]
+
+
+def _vocabulary(flags: Flags) -> int:
+    if rows := flags.get("padded_vocab_size"):
+        return int(rows)
+    if not (size := flags.get("vocab_size")):
+        raise UserError("The vocabulary's size is unknown. Set data or megatron.padded_vocab_size.")
+    multiple = (flags.get("make_vocab_size_divisible_by") or 128) * (flags.get(layout.TP) or 1)
+    return int(size + -size % multiple)
+
+
+@dataclass
+class _Planner:
+    """Each method takes a change to the user's flags."""
+
+    config: Config
+    data: Selection
+    census: Census
+    gpu_bytes: float
+
+    def memory(self, change: Flags, gpus: int) -> Memory:
+        flags = recipe.assemble(self.config, self.config.megatron | change, CLUSTER, self.data)
+        with megatron_refusals():
+            return estimate_memory(self.census, flags, gpus)
+
+    def fits(self, change: Flags, gpus: int) -> bool:
+        return self.memory(change, gpus).total <= (1 - HEADROOM) * self.gpu_bytes
+
+    def problem(self, change: Flags, gpus: int) -> str | None:
+        user = self.config.megatron | change
+        if problem := layout.layout_problem(user, gpus):
+            return problem
+        self._ask_megatron(user, gpus)
+        if self.fits(change, gpus):
+            return None
+        memory = self.memory(change, gpus)
+        return (
+            f"The layout will not fit: a GPU needs about {memory.total / GIB:,.0f} GiB "
+            f"({memory.state / GIB:,.0f} for weights, gradients and optimizer state, "
+            f"{memory.activations / GIB:,.0f} for activations), and has {self.gpu_bytes / GIB:,.0f} GiB, "
+            f"of which {HEADROOM:.0%} must stay free."
+        )
+
+    def advice(self, gpus: int) -> str:
+        """A layout for these GPUs; or else for fewer of them; or else for more."""
+        fewer = layout.most_usable_ranks(self.config.megatron, gpus)
+        doublings = (1 << power for power in range(gpus.bit_length(), 13))
+        for count in dict.fromkeys((gpus, fewer or gpus, *doublings)):
+            for change in self._changes(count):
+                try:
+                    if self.fits(change, count) and not self.problem(change, count):
+                        return f"This can work on {count} GPUs: {layout.as_overrides(change)}"
+                except UserError:
+                    continue
+        return "No other layout was found."
+
+    def _changes(self, gpus: int) -> Iterator[Flags]:
+        """Valid layouts, those likely to be fastest first."""
+        user = self.config.megatron
+        sharded = {} if user.get("use_distributed_optimizer") else {"use_distributed_optimizer": True}
+        full = {"recompute_granularity": "full"} | dict.fromkeys(user.keys() & {"recompute_modules"})
+        options = product(layout.nearby_layouts(user, gpus), ({}, sharded), ({}, full))
+        changes = (sizes | optimizer | recompute for sizes, optimizer, recompute in options)
+        yield from sorted(changes, key=lambda change: _slowdown(user | change) + 0.01 * len(change))
+
+    def _ask_megatron(self, user: Flags, gpus: int) -> None:
+        """Raises what `idbal train` would."""
+        os.environ.update(WORLD_SIZE=str(gpus), CUDA_DEVICE_MAX_CONNECTIONS="1")
+        global_vars.destroy_global_vars()
+        flags = {name: value for name, value in user.items() if not _NEEDS_GPU_LIBRARIES.search(name)}
+        build_job(
+            replace(self.config, megatron=flags), Hardware(gpu="GPU"), lambda line: None, needs_data=False
+        )
+
+
+def _slowdown(flags: Flags) -> float:
+    """A rule of thumb that only orders suggestions: the share of time that each choice adds."""
+    tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
+    return float(
+        0.1 / flags["micro_batch_size"]
+        + 0.05 * (pp - 1)
+        + 0.25 * (tp - 1 + cp - 1)
+        + (0.4 + ep / 1000 if ep > GPUS_A_NODE else 0.02 / ep)
+        + 0.3 * (flags.get("recompute_granularity") == "full")
+    )

@@ -1,0 +1,60 @@
+"""A plan as the text that `idbal plan` prints."""
+
+import shlex
+
+from megatron_patches.plan.planner import Plan
+from megatron_patches.train import layout
+from megatron_patches.train.flags import command_line
+from megatron_patches.train.footprint import GIB
+
+
+def describe(plan: Plan) -> str:
+    flags, census, memory = plan.flags, plan.census, plan.memory
+    tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
+    replicas, batches = plan.gpus // (tp * pp * cp), layout.micro_batches(flags, plan.gpus)
+    batch, length = batches * flags["micro_batch_size"] * replicas, flags["seq_length"]
+    steps = flags.get("train_iters") or flags["train_samples"] // batch
+    kept = checkpoints_kept(steps, flags.get("save_interval"), flags.get("save_retain_interval"))
+    parts = ("weights", "gradients", "optimizer", "activations")
+    rows = {
+        "Parameters": f"{_count(census.backbone.total)} total, "
+        f"{_count(census.active(census.backbone))} active, without MTP",
+        "MTP": f"{_count(census.mtp.total)} total, {_count(census.active(census.mtp))} active"
+        if census.mtp.total
+        else "none",
+        "Tokens": f"{_count(steps * batch * length)}: {steps:,} steps of {batch:,} sequences of {length:,}",
+        "Layout": f"data {replicas} x tensor {tp} x pipeline {pp} x context {cp}; experts over {ep}",
+        "Micro-batches": f"{batches:,} a step on each GPU, of {flags['micro_batch_size']} sequence(s)",
+        "Memory per GPU": f"about {_size(memory.total)} of {_size(plan.gpu_bytes)}"
+        + (f", on the fullest stage ({memory.stage + 1} of {pp})" if pp > 1 else ""),
+        "": ", ".join(f"{part} {_size(getattr(memory, part))}" for part in parts),
+        "Checkpoint": f"about {_size(plan.checkpoint_bytes)}; "
+        f"at most {kept} on disk, {_size(kept * plan.checkpoint_bytes)}",
+    }
+    title = f"{plan.config.experiment} fits on {plan.gpus} GPU(s), with balancer {plan.config.balancer.name}."
+    return "\n".join([title, *(f"  {name:<16}{text}" for name, text in rows.items()), *plan.notes])
+
+
+def describe_flags(plan: Plan) -> str:
+    words = [shlex.join(command_line({name: value})) for name, value in plan.flags.items()]
+    title = "Megatron's flags, on GPUs with Transformer Engine, Apex and fla:"
+    return "\n".join(["", title, *sorted(filter(None, words))])
+
+
+def checkpoints_kept(steps: int, interval: int | None, retained: int | None) -> int:
+    """The most that are on disk at once, in a run that is never interrupted."""
+    saves = -(-steps // interval) if interval else 1
+    if not interval or not retained:
+        return saves
+    # The fullest moment is the last save: the one before it is deleted only afterwards.
+    previous = (saves - 1) * interval
+    return previous // retained + (previous % retained > 0) + 1
+
+
+def _count(number: float) -> str:
+    unit, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M")) if number >= pair[0]), (1e3, "K"))
+    return f"{number / unit:,.{3 if number < 10 * unit else 2}f}{suffix}"
+
+
+def _size(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / (1 << 20):,.1f} MiB"

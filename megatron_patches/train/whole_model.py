@@ -1,0 +1,142 @@
+"""A config's whole model in this one process, whatever layout it trains with. Nothing is written."""
+
+import contextlib
+import io
+import logging
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+from megatron_patches.config import Config
+from megatron_patches.config.schema import WandbSettings
+from megatron_patches.errors import UserError
+from megatron_patches.runs.folder import CHECKPOINTS
+from megatron_patches.train.hardware import Hardware
+
+# Flags about how a model is spread out, optimized, fed, saved or logged, not about what it computes.
+_EXECUTION = re.compile(
+    r"parallel|pipeline|_shards$|remat|overlap|_comm|distribut|fsdp|sharp|recompute|offload|batch|^fp[48]"
+    r"|fusion|fused|transformer_impl|backend|grouped_gemm|dispatcher|deepep|hybridep|delay_wgrad|cuda_graph"
+    r"|optimizer|_grads?_|^(main_params|exp_avg|exp_avg_sq)_dtype|save|^load$|ckpt|checkpoint|upcycling"
+    r"|tensorboard|data_path|data_args_path|mock_data|tokenizer|vocab|merge_file|initialization|meta_device"
+)
+# Flags that only training uses. At inference no token is dropped, and the MTP modules do not run.
+_TRAINING_ONLY = re.compile(r"^mtp_|capacity|jitter")
+_LOAD_ATTEMPTS = 3
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Megatron prints all of its arguments, and warns of each library that is missing."""
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.showwarning = lambda *args, **kwargs: None  # some imports put their own filters first
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def without_layout(config: Config, vocabulary: int) -> Config:
+    """The same model, with an embedding of `vocabulary` rows, for one rank and with no data."""
+    from megatron_patches.train.flags import read_flags
+
+    flags = {
+        name: value for name, value in read_flags(config.megatron).items() if not _EXECUTION.search(name)
+    }
+    flags |= {"micro_batch_size": 1, "padded_vocab_size": vocabulary}
+    return replace(config, megatron=flags, data=[], wandb=WandbSettings(), kernels="auto")
+
+
+def build_model(config: Config, hardware: Hardware, ranks: int = 1, head: bool = True) -> Any:
+    """Rank 0's model, not initialised. Other ranks are only pretended. A process calls this once."""
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.training import global_vars
+    from megatron.training.initialize import initialize_megatron
+
+    from megatron_patches.train.job import build_job, megatron_refusals
+
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
+    job = build_job(config, hardware, lambda line: None, needs_data=False)
+    model = job.run_config.model
+    model.transformer.perform_initialization = False
+    job.run_config.dist.fake_process_group = ranks > 1
+    job.run_config.dist.use_gloo_process_groups = False
+    job.run_config.train.exit_signal_handler = False
+    job.run_config.dist.distributed_backend = "gloo"
+    global_vars.set_run_config(job.run_config)
+    with megatron_refusals():
+        initialize_megatron(
+            allow_no_cuda=True,
+            store=dist.HashStore(),
+            skip_dependency_compilation=True,
+            build_tokenizer=False,
+            training=True,
+        )
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        built = model.get_builder_cls()(model).build_model(groups, pre_process=True, post_process=head)
+    return built.cuda()  # Megatron makes routers on the CPU
+
+
+def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]:
+    """The backbone in the run's last whole checkpoint, without its output layer, and the step."""
+    from megatron_patches.hooks.checkpoint import saved_entries
+    from megatron_patches.train import checkpoints
+
+    model, attempts = None, 0
+    while checkpoint := checkpoints.last_whole(run / CHECKPOINTS):
+        try:
+            if model is None:
+                model = _build_backbone(config, hardware, saved_entries(checkpoint))
+            _load_weights(model, checkpoint)
+            return model.eval(), checkpoints.step_of(checkpoint)
+        except (Exception, CheckpointException):
+            # A run that is still training deletes a checkpoint once it has saved the next.
+            attempts += 1
+            if checkpoints.damage(checkpoint) is None or attempts == _LOAD_ATTEMPTS:
+                raise
+    raise UserError(f"{run} has no whole checkpoint yet.")
+
+
+def _build_backbone(config: Config, hardware: Hardware, saved: dict[str, Any]) -> Any:
+    from megatron_patches.train.footprint import GIB, device_memory, element_bytes
+
+    whole = without_layout(config, vocabulary=saved["embedding.word_embeddings.weight"].size[0])
+    flags = {name: value for name, value in whole.megatron.items() if not _TRAINING_ONLY.search(name)}
+    if not hardware.gpu:
+        flags |= {"bf16": False, "fp16": False}  # most CPUs only emulate them
+    sizes = (
+        getattr(entry, "size", None)
+        for key, entry in saved.items()
+        if key.startswith(("embedding.", "decoder."))
+    )
+    needed = sum(size.numel() for size in sizes if size) * element_bytes(hardware.defaults() | flags)
+    # What is free: the GPU may be the one that the run is training on.
+    available = torch.cuda.mem_get_info()[0] if hardware.gpu else device_memory(hardware)
+    if needed > available:
+        hint = " free. Choose another with CUDA_VISIBLE_DEVICES, or none for the CPU" if hardware.gpu else ""
+        raise UserError(
+            f"The model's weights need {needed / GIB:,.0f} GiB, and {hardware.gpu or 'this machine'} has "
+            f"{available / GIB:,.0f} GiB{hint}."
+        )
+    return build_model(replace(whole, megatron=flags), hardware, head=False)
+
+
+def _load_weights(model: Any, checkpoint: Path) -> None:
+    from megatron.core import dist_checkpointing, parallel_state
+
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    request = model.sharded_state_dict(metadata={"singleton_local_shards": False, "dp_cp_group": group})
+    # Transformer Engine's extra state is FP8's, and a checkpoint has it only if TE wrote it.
+    request = {name: entry for name, entry in request.items() if not name.endswith("_extra_state")}
+    loaded = dist_checkpointing.load(request, str(checkpoint))
+    model.load_state_dict({name: loaded[name] for name in request}, strict=False)
