@@ -166,7 +166,7 @@ def heads_row(hidden, tokens):
 
     def megatron(cross_entropy):
         return both_heads(
-            lambda x: cross_entropy(F.linear(x, weight)[:, None], targets[:, None], group).mean()
+            lambda x: cross_entropy(F.linear(x, weight)[:, None], targets[:, None], tp_group=group).mean()
         )
 
     def liger(chunks):
@@ -212,8 +212,13 @@ def main():
     parser.add_argument("--all-shapes", action="store_true")
     options = parser.parse_args()
     tune_quickly()
+    # Training hands over to autograd's thread once a micro-batch, not once a layer.
+    torch.autograd.set_multithreading_enabled(False)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e9:.2f} TB/s, {rate / 1e9:.0f} TFLOP/s in bf16")
+    if "warm-up" in options.parts:  # only fills Triton's cache
+        for model, topk in dict.fromkeys((shape[0], shape[2]) for shape in SHAPES):
+            moe_row(model, 16, topk, 1024, False)
     if "moe" in options.parts:
         header = "model, experts, K, tokens, MaxVio, ours ms, Liger ms, grouped_mm ms, speed-up, roofline ms"
         rows = itertools.starmap(moe_row, ALL_SHAPES if options.all_shapes else SHAPES)
@@ -233,7 +238,8 @@ def main():
         )
     if "heads" in options.parts:
         header = "hidden, tokens, ours ms, Megatron ms, Liger ms, speed-up, roofline ms, peak GiB"
-        shapes = [(1024, 4096), (1024, 16384), (2048, 8192), (1536, 10000), (1024, 65536)]
+        shapes = [(1024, 4096), (1024, 16384), (2048, 8192), (1536, 10000)]
+        shapes += [(1024, 65536)] * options.all_shapes
         print_table(
             "LM and MTP heads with their loss", header.split(", "), itertools.starmap(heads_row, shapes)
         )

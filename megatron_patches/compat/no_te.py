@@ -34,15 +34,22 @@ def allow_mtp_without_te() -> None:
 
 
 @functools.cache
-def run_delta_net_without_fla() -> None:
-    """Gated DeltaNet calls fla's convolution and l2norm even on its `torch` back end."""
+def supply_delta_net_operators(fla: bool) -> None:
+    """Gated DeltaNet demands fla even on its `torch` back end, at paths that fla 0.6 no longer has."""
     from megatron.core.ssm.gated_delta_net import common, gdn
 
-    from megatron_patches.kernels.delta_rule import causal_conv1d
+    from megatron_patches.kernels import delta_rule
 
+    if fla and common.HAVE_FLA:
+        return
     replace(common, "HAVE_FLA", True)
     replace(common, "l2norm", common.torch_l2norm)
-    replace(gdn, "causal_conv1d", causal_conv1d)
+    if fla:
+        from fla.modules.causal_conv1d import causal_conv1d
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+        replace(gdn, "chunk_gated_delta_rule", chunk_gated_delta_rule)
+    replace(gdn, "causal_conv1d", causal_conv1d if fla else delta_rule.causal_conv1d)
 
 
 @functools.cache

@@ -1,4 +1,6 @@
-"""When the Triton kernels run."""
+"""When the Triton kernels run, and the arithmetic of their launches."""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -7,3 +9,22 @@ from torch import Tensor
 def uses_triton(x: Tensor) -> bool:
     """On a GPU in half precision. Everything else takes the torch reference."""
     return x.is_cuda and x.dtype in (torch.bfloat16, torch.float16)
+
+
+# Triton's `cdiv` and `next_power_of_2` take microseconds a call from Python.
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def fitting_stages(x: Tensor, wanted: int, bytes_a_stage: int) -> int:
+    """Cards other than the H100 have less shared memory to pipeline loads in."""
+    return min(wanted, _shared_memory(x.device) // bytes_a_stage) if x.is_cuda else wanted
+
+
+@functools.cache
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin

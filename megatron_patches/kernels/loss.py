@@ -34,18 +34,19 @@ def chunk_rows(tokens: int) -> int:
     return min(MAX_CHUNK, max(MIN_CHUNK, tokens // 4))
 
 
-def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool) -> tuple[Tensor, Tensor]:
-    """The losses and the predictions. With `gradient`, the logits become `softmax - onehot`."""
-    if backend.uses_triton(logits_TV):
+def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The losses, the predictions, and a factor for each row.
+
+    With `gradient`, the logits are overwritten so that a row times its factor is `softmax - onehot`.
+    """
+    if backend.uses_triton(logits_TV) and logits_TV.dtype != torch.float16:
         return loss_triton.cross_entropy(logits_TV, targets_T, gradient)
-    counted_T1, targets_T1 = (targets_T >= 0).float()[:, None], targets_T.clamp(min=0)[:, None]
-    peaks_T1, predictions_T1 = logits_TV.max(-1, keepdim=True)
-    shifted_TV = logits_TV.float().sub_(peaks_T1)
-    target_T1 = shifted_TV.gather(1, targets_T1)
-    totals_T1 = shifted_TV.exp_().sum(-1, keepdim=True)
+    counted_T, targets_T1 = (targets_T >= 0).float(), targets_T.clamp(min=0)[:, None]
+    log_probs_TV = logits_TV.log_softmax(-1, dtype=torch.float32)
+    losses_T, predictions_T = -log_probs_TV.gather(1, targets_T1).squeeze(1), logits_TV.argmax(-1)
     if gradient:
-        logits_TV.copy_(shifted_TV.mul_(counted_T1 / totals_T1).scatter_add_(1, targets_T1, -counted_T1))
-    return ((totals_T1.log() - target_T1) * counted_T1).squeeze(1), predictions_T1.squeeze(1)
+        logits_TV.copy_(log_probs_TV.exp_().scatter_add_(1, targets_T1, -counted_T[:, None]))
+    return losses_T * counted_T, predictions_T, counted_T
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
@@ -66,8 +67,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if for_x:
                 torch.mm(logits, weight, out=ctx.grad_x[start : start + rows])
             if for_weight:
-                _add_product(ctx.grad_weight, logits.T, x, keep=start > 0)
-        losses_T, predictions_T = map(torch.cat, zip(*results, strict=True))
+                _add_product(
+                    ctx.grad_weight, logits.T, (x * results[-1][2][:, None]).to(x.dtype), keep=start > 0
+                )
+        losses_T, predictions_T, ctx.row_factors = map(torch.cat, zip(*results, strict=True))
         ctx.weight, ctx.counted, ctx.last_use = weight, targets_T >= 0, last_use
         ctx.mark_non_differentiable(predictions_T)
         return losses_T, predictions_T
@@ -79,7 +82,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         torch._assert_async(is_common.all(), "The fused loss needs one weight for all counted tokens.")
         grad_x, grad_weight = ctx.grad_x, None
         if grad_x is not None:
-            grad_x = (grad_x * factor).to(grad_x.dtype)
+            grad_x = (grad_x * (factor * ctx.row_factors)[:, None]).to(grad_x.dtype)
         if ctx.grad_weight is not None:
             buffer = gradient_buffer(ctx.weight).addcmul_(ctx.grad_weight, factor)
             ctx.grad_weight = None

@@ -1,50 +1,66 @@
-"""Cross-entropy and its gradient over a chunk of logits, in place. The reference is in loss.py."""
+"""Cross-entropy and its gradient in one pass over a chunk of bf16 logits. The reference is in loss.py.
+
+A softmax needs two passes only to find its scale. bf16 has fp32's range, so the rows are left
+unnormalised, and the caller applies each row's factor to the far smaller hidden vectors.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 16384, 32
+from megatron_patches.kernels.backend import padded
+
+BLOCK, WARPS = 4096, 8
+#: How far a logit may exceed the row's reference before what was written is scaled down.
+HEADROOM = tl.constexpr(30.0)
 
 
 @triton.jit
-def _cross_entropy(  # type: ignore[no-untyped-def]
-    logits, targets, losses, predictions, VOCAB: tl.constexpr, GRADIENT: tl.constexpr, BLOCK: tl.constexpr
-):
+def _cross_entropy(
+    logits, targets, losses, predictions, factors,
+    VOCAB: tl.constexpr, GRADIENT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     token = tl.program_id(0)
     row, lane = logits + token.to(tl.int64) * VOCAB, tl.arange(0, BLOCK)
     target = tl.load(targets + token)
     target_logit = tl.load(row + tl.maximum(target, 0)).to(tl.float32)
-    peak, peak_block, total = float("-inf"), 0, 0.0
+    tl.debug_barrier()  # every thread has read it before one overwrites it
+    reference, peak, best = float("-inf"), float("-inf"), 0
+    totals = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, VOCAB, BLOCK):
-        values = tl.load(row + start + lane, start + lane < VOCAB, other=float("-inf")).to(tl.float32)
-        higher = tl.maximum(peak, tl.max(values))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
-        peak_block, peak = tl.where(higher > peak, start, peak_block), higher
-    values = tl.load(row + peak_block + lane, peak_block + lane < VOCAB, other=float("-inf"))
-    tl.store(predictions + token, peak_block + tl.min(tl.where(values == peak, lane, BLOCK)))
-    normaliser = peak + tl.log(total)
-    tl.store(losses + token, tl.where(target >= 0, normaliser - target_logit, 0.0))
+        inside = start + lane < VOCAB
+        values = tl.load(row + start + lane, inside, other=float("-inf")).to(tl.float32)
+        highest = tl.max(values)
+        if highest > peak:
+            peak, best = highest, start + tl.min(tl.where(values == highest, lane, BLOCK))
+        if highest > reference + HEADROOM:
+            shrink = tl.exp(reference - highest)
+            totals, reference = totals * shrink, highest
+            if GRADIENT:
+                tl.debug_barrier()
+                for written in range(0, start, BLOCK):
+                    shrunk = tl.load(row + written + lane).to(tl.float32) * shrink
+                    tl.store(row + written + lane, shrunk.to(logits.dtype.element_ty))
+        values = tl.exp(values - reference)
+        totals += values
+        if GRADIENT:
+            tl.store(row + start + lane, values.to(logits.dtype.element_ty), inside)
+    total = tl.sum(totals)
+    tl.store(predictions + token, best)
+    tl.store(losses + token, tl.where(target >= 0, reference + tl.log(total) - target_logit, 0.0))
+    tl.store(factors + token, tl.where(target >= 0, 1 / total, 0.0))
     if GRADIENT:
-        tl.debug_barrier()  # every thread has read the target's logit
-        BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
-        for block in range(BLOCKS):  # backwards: the end of the row is still in the cache
-            word = (BLOCKS - 1 - block) * BLOCK + lane
-            values = tl.load(row + word, word < VOCAB, other=0.0, eviction_policy="evict_first")
-            gradient = tl.exp(values.to(tl.float32) - normaliser) - (word == target.to(tl.int32)).to(
-                tl.float32
-            )
-            tl.store(
-                row + word, tl.where(target >= 0, gradient, 0.0).to(logits.dtype.element_ty), word < VOCAB
-            )
+        tl.debug_barrier()
+        at_target = tl.exp(target_logit - reference) - total
+        tl.store(row + tl.maximum(target, 0), at_target.to(logits.dtype.element_ty))
 
 
-def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool) -> tuple[Tensor, Tensor]:
-    losses_T, predictions_T = torch.empty_like(targets_T, dtype=torch.float32), torch.empty_like(targets_T)
-    block = min(BLOCK, triton.next_power_of_2(logits_TV.shape[1]))
+def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
+    losses_T, factors_T = (torch.empty_like(targets_T, dtype=torch.float32) for _ in range(2))
+    predictions_T, block = torch.empty_like(targets_T), min(BLOCK, padded(logits_TV.shape[1]))
     _cross_entropy[(len(logits_TV),)](
-        *(logits_TV, targets_T, losses_T, predictions_T, logits_TV.shape[1], gradient, block),
+        *(logits_TV, targets_T, losses_T, predictions_T, factors_T, logits_TV.shape[1], gradient, block),
         num_warps=max(1, WARPS * block // BLOCK),
     )
-    return losses_T, predictions_T
+    return losses_T, predictions_T, factors_T

@@ -8,11 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_patches.kernels.assignments import sort_assignments
+from megatron_patches.kernels.backend import blocks, padded
 from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
 
 
 @triton.jit
-def _top_k(  # type: ignore[no-untyped-def]
+def _top_k(
     logits, bias, weights, scores, experts,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
@@ -36,7 +37,7 @@ def _top_k(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _token_gradient(  # type: ignore[no-untyped-def]
+def _token_gradient(
     grads, scores, experts, weight, logit_grads, out,
     HIDDEN: tl.constexpr, PADDED: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
@@ -58,7 +59,7 @@ def _token_gradient(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _add_router_gradient(  # type: ignore[no-untyped-def]
+def _add_router_gradient(
     logit_grads,
     x,
     buffer,
@@ -91,10 +92,10 @@ class TritonRoute(torch.autograd.Function):
         logits_TE = float32_product(x_TH, weight_EH.T)
         weights_TK, scores_TK = (logits_TE.new_empty(len(x_TH), topk) for _ in range(2))
         experts_TK = torch.empty_like(scores_TK, dtype=torch.int64)
-        padded, ctx.slots = triton.next_power_of_2(experts), triton.next_power_of_2(topk)
+        lanes, ctx.slots = padded(experts), padded(topk)
         _top_k[(len(x_TH),)](
-            *(logits_TE, bias_E, weights_TK, scores_TK, experts_TK, experts, padded, topk, ctx.slots),
-            num_warps=max(1, min(8, padded // 1024)),
+            *(logits_TE, bias_E, weights_TK, scores_TK, experts_TK, experts, lanes, topk, ctx.slots),
+            num_warps=max(1, min(8, lanes // 1024)),
         )
         ctx.save_for_backward(x_TH, scores_TK)
         ctx.weight, ctx.experts = weight_EH, experts_TK  # the same object, which remembers its sort
@@ -107,16 +108,16 @@ class TritonRoute(torch.autograd.Function):
         (x_TH, scores_TK), weight = ctx.saved_tensors, ctx.weight
         (experts, hidden), topk = weight.shape, scores_TK.shape[1]
         grad_x, logit_grads = torch.empty_like(x_TH), torch.empty_like(scores_TK)
-        padded = triton.next_power_of_2(hidden)
+        lanes = padded(hidden)
         _token_gradient[(len(x_TH),)](
             *(grad_TK.contiguous(), scores_TK, ctx.experts, weight, logit_grads, grad_x),
-            *(hidden, padded, topk, ctx.slots),
-            num_warps=max(1, min(8, padded // 1024)),
+            *(hidden, lanes, topk, ctx.slots),
+            num_warps=max(1, min(8, lanes // 1024)),
         )
         if not ctx.needs_input_grad[1]:
             return grad_x, None, None, None
         buffer = gradient_buffer(weight)
-        _add_router_gradient[(experts, triton.cdiv(hidden, 128))](
+        _add_router_gradient[(experts, blocks(hidden, 128))](
             logit_grads, x_TH, buffer, *sort_assignments(ctx.experts, experts), hidden, topk, 64, 128
         )
         return grad_x, hand_to_autograd(weight, buffer), None, None

@@ -26,7 +26,7 @@ _NEEDS_STOCK_LOSS = (
     *(
         "mtp_loss_early_backward",
         "defer_embedding_wgrad_compute",
-        "fp16_lm_cross_entropy",
+        "fp16",
         "cross_entropy_loss_fusion",
     ),
 )

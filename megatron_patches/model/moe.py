@@ -52,6 +52,7 @@ class IndexRouter(TopKRouter):
             return (weights if weights.shape == experts.shape else weights.gather(1, experts)), experts
         self._maintain_float32_expert_bias()
         weights, experts = route(input.flatten(0, -2), self.weight, self.expert_bias, self.topk)
+        sort_assignments(experts, self.num_experts)  # now, so that the counter can use it too
         if self.config.moe_router_topk_scaling_factor:
             weights = weights * self.config.moe_router_topk_scaling_factor
         return weights, experts

@@ -16,7 +16,7 @@ EXPERT_CASES = {
     "sizes that divide no block": (37, 7, 3, 72, 40, "random"),
     "empty experts": (5, 24, 2, 32, 16, "random"),
     "all tokens on one expert": (300, 3, 1, 32, 16, "one"),
-    "tall tiles": (270, 3, 2, 40, 24, "random"),
+    "many rows an expert": (420, 3, 2, 40, 24, "random"),
     "no tokens": (0, 4, 1, 32, 16, "random"),
 }
 # tokens, experts, top-K, hidden, with a bias
@@ -117,7 +117,23 @@ def check_loss(tokens, vocabulary, hidden, **kind):
     close(predicted.squeeze(1), logits.amax(-1).double(), kind["dtype"])
 
 
+def check_loss_with_huge_late_logits(**kind):
+    """The last block's logits are 200 above the first's, far past what `exp` can hold."""
+    x = torch.ones(3, 16, **kind).requires_grad_()
+    weight = torch.randint(-2, 3, (20_000, 16), device=kind["device"]).to(kind["dtype"]) * (
+        torch.arange(16, device=kind["device"]) < 2
+    )
+    weight[-3:] = 200 * (torch.arange(16, device=kind["device"]) == 15)
+    targets = torch.tensor([5, 19_999, 10_000], device=kind["device"])
+    compare(
+        lambda *both: linear_cross_entropy(*both, targets)[0],
+        lambda x, weight: F.cross_entropy(x @ weight.T, targets, reduction="none"),
+        *([x, weight.requires_grad_()], [1], kind["dtype"], torch.ones(3, device=kind["device"])),
+    )
+
+
 CHECKS = {
+    "loss, huge late logits": (check_loss_with_huge_late_logits, ()),
     **{f"experts, {name}": (check_experts, case) for name, case in EXPERT_CASES.items()},
     **{f"router, {name}": (check_route, case) for name, case in ROUTE_CASES.items()},
     "router, ties and NaN": (check_ties_and_nans, ()),

@@ -33,7 +33,7 @@ def empty(*shape):
     return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
 
 
-for tokens in (16, 128):  # short and tall tiles
+for tokens in (16, 256):  # few and many rows an expert
     chosen, weights = torch.zeros(tokens, 3, dtype=torch.int64), torch.ones(tokens, 3, requires_grad=True)
     routed_experts(
         empty(tokens, 1024), chosen, weights, empty(2, 768, 1024), empty(2, 1024, 384)

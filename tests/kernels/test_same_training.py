@@ -1,0 +1,107 @@
+"""`kernels: auto` against `kernels: megatron`, through the real loop, from one checkpoint."""
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_patches import load_run
+from tests.support.training import CP, EP, PP, TP, start, trained
+
+SHORT = ("megatron.train_iters=2", "megatron.eval_iters=0", "megatron.global_batch_size=4")
+
+
+class Gradients:
+    """The first step's gradients, by checkpoint key, with Megatron's separate experts stacked."""
+
+    def on_train_step_end(self, context):
+        if context.train_state.iteration > 0:
+            return
+        groups = {}
+        for chunk, model in enumerate(context.model):
+            for name, parameter in model.named_parameters():
+                layer, separate, rest = name.partition("local_experts.")
+                key = f"{layer}fc{rest[-len('1.weight')]}" if separate else name
+                groups.setdefault((chunk, key), []).append(parameter.main_grad.flatten().cpu())
+        self.result = {key: torch.cat(parts).numpy() for key, parts in groups.items()}
+
+
+@pytest.fixture(scope="module")
+def seed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seed")
+    trained(folder, *SHORT)
+    return f"megatron.pretrained_checkpoint={folder}"
+
+
+def both(folder, *overrides, ranks=1):
+    started = {
+        kernels: start(
+            folder / kernels, *SHORT, *overrides, f"kernels={kernels}", probe=Gradients(), ranks=ranks
+        )
+        for kernels in ("auto", "megatron")
+    }
+    return [(running.wait().ok(), load_run(folder / kernels)) for kernels, running in started.items()]
+
+
+def assert_same(folder, *overrides, ranks=1):
+    (ours, our_run), (stock, stock_run) = both(folder, *overrides, ranks=ranks)
+    np.testing.assert_array_equal(our_run.counts[0], stock_run.counts[0])
+    np.testing.assert_allclose(our_run.lm_loss, stock_run.lm_loss, rtol=2e-6)
+    for mine, theirs in zip(ours.results, stock.results, strict=True):
+        assert mine.keys() == theirs.keys()
+        for key in mine:
+            assert np.linalg.norm(mine[key] - theirs[key]) <= 2e-4 * np.linalg.norm(theirs[key]) + 1e-7, key
+    return ours.output
+
+
+LAYOUTS = {"one rank": (), "EP": (EP,), "TP": (TP,), "PP": (PP,), "CP": (CP,)}
+QUICK = {("id", "EP"), ("aux_loss", "one rank"), ("quantile", "CP")}
+
+
+@pytest.mark.parametrize(
+    ("balancer", "layout"),
+    [
+        pytest.param(balancer, layout, marks=() if (balancer, layout) in QUICK else pytest.mark.matrix)
+        for balancer in ("id", "sign", "quantile", "aux_loss", "frozen", "none")
+        for layout in LAYOUTS
+    ],
+)
+def test_same_routing_loss_and_gradients(tmp_path, seed, balancer, layout):
+    assert_same(tmp_path, seed, f"balancer={balancer}", *LAYOUTS[layout], ranks=1 + bool(LAYOUTS[layout]))
+
+
+def test_masked_tokens_and_overlapped_reduction(tmp_path, seed):
+    flags = ("eod_mask_loss", "overlap_grad_reduce")
+    every_tenth_word_ends_a_document = ("data=[]", "megatron.mock_data=true", "megatron.vocab_size=10")
+    mock = (
+        *every_tenth_word_ends_a_document,
+        "megatron.tokenizer_type=NullTokenizer",
+        "megatron.padded_vocab_size=1024",
+    )
+    assert_same(tmp_path, seed, *mock, *(f"megatron.{flag}=true" for flag in flags), ranks=2)
+
+
+def test_overlapped_parameter_gather(tmp_path, seed):
+    """Stale weights in a fused kernel would show from the second step on."""
+    flags = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+    overrides = (*(f"megatron.{flag}=true" for flag in flags), "megatron.train_iters=3", EP)
+    (_, ours), (_, stock) = both(tmp_path, seed, *overrides, ranks=2)
+    np.testing.assert_allclose(ours.lm_loss, stock.lm_loss, rtol=2e-6)
+    np.testing.assert_allclose(ours.grad_norm, stock.grad_norm, rtol=1e-4)
+
+
+def test_an_unsupported_option_keeps_megatrons_part_and_says_so(tmp_path, seed):
+    output = assert_same(tmp_path, seed, "megatron.moe_expert_capacity_factor=1")
+    assert "keeps Megatron's dispatcher, because of moe_expert_capacity_factor" in output
+    assert "Megatron's experts" not in output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("balancer", ["id", "quantile", "aux_loss"])
+def test_bf16_kernels_on_a_gpu(tmp_path, seed, balancer):
+    """Rounding flips a few near ties, and each flip moves a token's whole gradient to another expert."""
+    (ours, our_run), (stock, stock_run) = both(tmp_path, seed, f"balancer={balancer}")
+    np.testing.assert_array_equal(our_run.counts[0, 0], stock_run.counts[0, 0])
+    np.testing.assert_array_equal(our_run.counts.sum(-1), 4 * 32 * 3)
+    np.testing.assert_allclose(our_run.lm_loss, stock_run.lm_loss, rtol=2e-3)
+    mine, theirs = (np.concatenate([run.results[0][key] for key in ours.results[0]]) for run in (ours, stock))
+    assert np.linalg.norm(mine - theirs) <= 0.05 * np.linalg.norm(theirs)
