@@ -82,7 +82,8 @@ ask_to_save() {
     done
 }
 
-trap 'trap "" TERM; ask_to_save || true' TERM
+# SIGURG is train.sbatch's warning of the time limit.
+trap 'trap "" TERM URG; ask_to_save || true' TERM URG
 # Ctrl-C reaches torchrun by itself, but a background process ignores it until torchrun has started ranks.
 trap '[[ $(rank_ids) ]] || kill -KILL "$torchrun" 2>/dev/null || true' INT
 

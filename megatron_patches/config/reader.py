@@ -74,10 +74,10 @@ def _merge_mappings(base: Tree, update: Tree) -> Tree:
     """Later keys come last. An empty section, such as one whose lines are all comments, changes nothing."""
     merged = dict(base)
     for key, value in update.items():
-        if key == "balancer" and not isinstance(value, dict):
-            if value is None:
+        if key == "balancer":
+            value = value if isinstance(value, dict) else {"name": value}
+            if value.get("name", "") is None:
                 raise UserError("balancer has no value. To train without one, write balancer=none.")
-            value = {"name": value}
         old = merged.pop(key, None)
         if isinstance(old, dict) and isinstance(value, dict | None):
             value = _merge_mappings(old, value or {})

@@ -1,5 +1,6 @@
 """Assemble Megatron's flags from our defaults, the hardware, the user's flags, the balancer and the data."""
 
+import re
 from pathlib import Path
 
 from megatron_patches.config import Config
@@ -77,7 +78,9 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
             start = Path(flags[name]).expanduser().absolute()
             flags[name] = str(start / CHECKPOINTS if (start / CHECKPOINTS).is_dir() else start)
     if config.wandb.project:
-        flags |= {"wandb_project": config.wandb.project, "wandb_exp_name": config.wandb.name or folder.name}
+        # Megatron joins the run that we open, but first makes an id of this name, which wandb checks.
+        name = re.sub(r"[^\w.-]", "_", config.wandb.name or folder.name)
+        flags |= {"wandb_project": config.wandb.project, "wandb_exp_name": name}
         flags["wandb_save_dir"] = str(folder)
     return flags | _balancer_flags(config, user) | _data_flags(data, user)
 

@@ -125,7 +125,7 @@ if [[ $check ]]; then
     done
 fi
 
-options=(--parsable --export=ALL --nodes="$nodes" --time="$time" --signal="TERM@$save_seconds")
+options=(--parsable --export=ALL --nodes="$nodes" --time="$time" --signal="URG@$save_seconds")
 ((gpus)) && options+=(--gpus-per-node="$gpus")
 for balancer in "${balancers[@]:-}"; do
     for seed in "${seeds[@]:-}"; do

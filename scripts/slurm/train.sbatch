@@ -8,8 +8,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# The warning goes to the ranks and not to this script, like the one at the start of a preemption.
-#SBATCH --signal=TERM@600
+# The warning goes to every process of the step. Only the launcher acts on SIGURG; SIGTERM would kill wandb.
+#SBATCH --signal=URG@600
 set -euo pipefail
 
 launcher=$1 ranks=$2 run=$3

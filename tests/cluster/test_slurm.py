@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megatron_patches import load_run
-from tests.cluster.support import AWKWARD, SUBMIT, recorded_bytes, saved_step, until
+from tests.cluster.support import AWKWARD, SLOW_RANK, SUBMIT, recorded_bytes, saved_step, until
 from tests.support.ranks import free_port
 from tests.support.training import MICRO
 
@@ -110,13 +110,15 @@ class Job:
 def test_a_run_goes_on_after_the_time_limit_and_a_preemption_then_ends(slurm, tmp_path):
     run, config = tmp_path / AWKWARD, tmp_path / f"{AWKWARD}.yaml"
     config.write_text(f"extends: {MICRO}\nmegatron: {{train_iters: 5000, eval_iters: 0}}")
-    job = Job(slurm, run, config)
+    # Slurm signals every process of the step: the data loader's and wandb's too.
+    job = Job(slurm, run, config, "megatron.num_workers=2", "wandb.project=test")
 
-    job.wait_until(lambda: "Starting on" in job.log())
+    job.wait_for_a_step()
     job.update("TimeLimit=10")  # as long as the warning, which is therefore due
     job.wait_for_state("PENDING")
     first_stop = saved_step(run)
     assert first_stop == load_run(run).steps[-1] and job.fact("Restarts") == "1"
+    assert "wandb has failed" not in job.log()
 
     job.update("TimeLimit=60")
     job.wait_for_a_step()
@@ -129,6 +131,18 @@ def test_a_run_goes_on_after_the_time_limit_and_a_preemption_then_ends(slurm, tm
     job.wait_for_state("COMPLETED")
     assert load_run(run).steps.tolist() == list(range(1, last + 1))
     assert job.fact("Restarts") == "2" and f"Finished at step {last}." in job.log().splitlines()[-1]
+
+
+def test_a_long_save_on_preemption_is_not_cut_short(slurm, tmp_path):
+    (tmp_path / "megatron_patches.py").write_text(SLOW_RANK)
+    job = Job(slurm, tmp_path, "tiny", f"--sbatch=--chdir={tmp_path}")
+    job.wait_until((tmp_path / "importing").exists)
+    slurm("sbatch", "--partition=high", "--wrap=true")
+    for name in ("go", "finished"):
+        (tmp_path / name).touch()
+    until(lambda: job.fact("JobState") != "RUNNING", job.log)
+    assert (tmp_path / "saved").exists(), job.log()
+    slurm("scancel", job.id)
 
 
 def test_a_failing_job_is_not_requeued(slurm, tmp_path):

@@ -75,7 +75,7 @@ def test_balancers_and_seeds_are_separate_runs_of_one_group(submit, tmp_path):
         for seed in "12"
     ]
     assert done.stdout.splitlines() == [f"Job 12345: {config.run.dir}" for config in configs]
-    assert {"--nodes=2", "--gpus-per-node=8", "--signal=TERM@600"} <= set(done.calls["sbatch"][0])
+    assert {"--nodes=2", "--gpus-per-node=8", "--signal=URG@600"} <= set(done.calls["sbatch"][0])
     assert "--nodes 2 --ranks-per-node 8 --head gpu7:22345" in " ".join(done.calls["srun"][0])
     assert [call[-2:] for call in done.calls["python"] if "plan" in call] == [["--gpus", "16"]] * 2
 

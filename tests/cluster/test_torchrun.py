@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from megatron_patches import load_run
-from tests.cluster.support import AWKWARD, ROOT, TORCHRUN, recorded_bytes, saved_step, until
+from tests.cluster.support import AWKWARD, ROOT, SLOW_RANK, TORCHRUN, recorded_bytes, saved_step, until
 from tests.support.ranks import free_port
 from tests.support.training import EP, MICRO
 
@@ -44,23 +44,8 @@ def test_two_nodes_train_and_a_sigterm_to_one_saves(tmp_path):
     assert (trained.counts.sum(-1) == 256 * 3).all()
 
 
-SLOW_RANK = """
-import pathlib, signal, sys, time
-pathlib.Path("importing").touch()
-while not pathlib.Path("go").exists():
-    time.sleep(0.05)
-asked = []
-signal.signal(signal.SIGTERM, lambda *_: asked.append(1))
-while not asked:
-    time.sleep(0.05)
-time.sleep(32)  # a save that outlasts torchrun's 30 s
-pathlib.Path("saved").write_text(repr(sys.argv[1:]))
-sys.exit(0)
-"""
-
-
 def test_a_sigterm_during_start_up_is_kept_and_a_long_save_is_not_cut_short(tmp_path):
-    (tmp_path / "megatron_patches.py").write_text(SLOW_RANK)  # stands in for the package in this folder
+    (tmp_path / "megatron_patches.py").write_text(SLOW_RANK)
     node = subprocess.Popen(
         [TORCHRUN, "--ranks-per-node", "1", "train", AWKWARD], env=ENV, cwd=tmp_path, process_group=0
     )

@@ -8,7 +8,7 @@ import pytest
 from megatron.training.arguments import add_megatron_arguments
 
 from megatron_patches.config import load_config
-from megatron_patches.config.reader import apply_overrides, dump_tree, read_tree
+from megatron_patches.config.reader import apply_overrides, canonical, dump_tree, read_tree
 from megatron_patches.errors import UserError
 from megatron_patches.train.flags import command_line, read_flags
 
@@ -39,9 +39,12 @@ def parsed(settings):
 
 
 def test_every_option_means_what_it_means_to_megatron(tmp_path):
-    checked = 0
+    checked, dests = 0, {action.dest for action in PARSER._actions}
     for action in PARSER._actions:
         for option in action.option_strings:
+            if (name := canonical(option)) in dests and name != action.dest:
+                assert "deprecated" in action.dest + str(action.help).lower(), option  # the live name wins
+                continue
             for words in sample_words(action):
                 value = words if action.nargs else words[0] if words else "true"
                 flags = read_flags(apply_overrides({}, [f"megatron.{option}={_override(value)}"])["megatron"])

@@ -62,6 +62,7 @@ def test_every_way_to_save_a_config_reads_the_same(load, text):
         ("balancer: quantil", "Did you mean 'quantile'"),
         ("balancer: {name: sign, ki: 1}", "Unknown key 'balancer.ki'"),
         ("balancer:\n# ki: 1", "balancer has no value"),
+        ("balancer:\n  name:", "balancer has no value"),
         ("balancer: [id, sign]", "Unknown balancer"),
         ("balancer: {ki: -1}", "balancer.ki must be finite and not negative"),
         ("balancer: {kd: .nan}", "balancer.kd must be finite"),

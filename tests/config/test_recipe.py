@@ -34,7 +34,7 @@ def assembled(*overrides, hardware=GPU):
             ["megatron.save_interval=5", "megatron.seq_length=64"],
             {"save_interval": 5, "max_position_embeddings": 64},
         ),
-        (["wandb.project=moe", "run.dir=a/b"], {"wandb_project": "moe", "wandb_exp_name": "b"}),
+        (["wandb.project=moe", "run.dir=a/b#1"], {"wandb_project": "moe", "wandb_exp_name": "b_1"}),
         (
             ["balancer=aux_loss"],
             {"moe_router_score_function": "softmax", "moe_router_enable_expert_bias": False},
