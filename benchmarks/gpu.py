@@ -61,6 +61,7 @@ def accumulate(*weights):
         weight.grad, weight.grad_added_to_main_grad = None, False
 
 
+@functools.cache
 def tune_quickly():
     """Liger and fla try hundreds of configurations, compiling one at a time. Compile them in parallel."""
     prune = Autotuner.prune_configs

@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 H100_PEAK = 989e12
@@ -37,6 +39,13 @@ SLICES = {
 }
 # All 21 routers of 768 experts, and one GPU's share of a step on 64. The experts are narrowed to fit.
 FULL_DEPTH = sized(20, 2, 16, "megatron.moe_ffn_hidden_size=32", *SGD)
+# Every shape that the GPU check trains, so that their kernels compile side by side.
+WARM_UPS = [
+    ["tiny"],
+    ["tests/support/micro.yaml", "megatron.train_iters=10"],
+    sized(4, 1, 1, "megatron.num_experts=16", *SGD),
+    sized(4, 2, 2, "megatron.num_experts=16", "kernels=megatron", *SGD),
+]
 
 
 def timed_run(words, *options):
@@ -67,9 +76,7 @@ def train_and_time(words, folder, replay):
                     return
                 args, state = get_args(), context.train_state
                 result = {
-                    "seconds": statistics.median(
-                        b - a for a, b in list(zip(starts, starts[1:], strict=False))[WARM_UP_STEPS:]
-                    ),
+                    "seconds": statistics.median(b - a for a, b in pairwise(starts[WARM_UP_STEPS:])),
                     "tokens": args.global_batch_size * args.seq_length,
                     "operations": state.num_floating_point_operations_so_far / state.iteration,
                     "peak": torch.cuda.max_memory_allocated() / 2**30,
@@ -140,10 +147,14 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--slices", action="store_true")
     parser.add_argument("--balancer", action="store_true")
+    parser.add_argument("--warm-up", action="store_true", help="only fill the compilers' caches")
     parser.add_argument("--into", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.into:
         train_and_time(options.words, options.into, options.balancer)
+    if options.warm_up:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(timed_run, WARM_UPS))
     if options.words:
         compare(" ".join(options.words), options.words)
     for name, words in SLICES.items() if options.slices else ():

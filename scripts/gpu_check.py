@@ -23,13 +23,20 @@ KERNEL_TESTS = "tests/kernels/test_kernels.py"
 
 def stages(scratch: str) -> list[dict[str, list[str]]]:
     """The checks of a stage run side by side. Each is the arguments of `python -m`."""
+    # Named, so that the other tests' imports are not needed here.
+    gpu_tests = {
+        str(p.relative_to(ROOT)) for p in ROOT.glob("tests/**/test_*.py") if "mark.gpu" in p.read_text()
+    }
     return [
         {
             "kernels": [*PYTEST, KERNEL_TESTS, "-n", "2"],
-            "training": [*PYTEST, "tests", "--ignore", KERNEL_TESTS, "-n", "3"],
+            "compile": ["benchmarks.step", "--warm-up"],
+            "tune-liger": ["benchmarks.layers", "warm-up"],
+        },
+        {
+            "training": [*PYTEST, *sorted(gpu_tests - {KERNEL_TESTS}), "-n", "5"],
             "demo": ["megatron_patches", "demo", "--out", f"{scratch}/demo"],
             "memory": ["benchmarks.memory", "batch-2"],
-            "warm-up": ["benchmarks.layers", "warm-up"],
         },
         {"layers": ["benchmarks.layers"]},
         {"imbalance": ["benchmarks.imbalance", f"{scratch}/demo"]},

@@ -11,7 +11,7 @@ def gradient_buffer(weight: Tensor) -> Tensor:
 
 
 def add_rows(buffer: Tensor, index: Tensor, rows: Tensor) -> None:
-    """`buffer[index] += rows` in a fixed order: on a GPU `index_add_` races, and on a CPU `index_put_` does."""
+    """`buffer[index] += rows` in a fixed order: `index_add_` races on a GPU, `index_put_` on a CPU."""
     if buffer.is_cuda:
         buffer.index_put_((index,), rows.to(buffer.dtype), accumulate=True)
     else:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.gpu import tune_quickly
 from megatron_patches.kernels import delta_rule, loss
 from megatron_patches.kernels.experts import routed_experts
 from tests.kernels import cases
@@ -115,6 +116,7 @@ def test_at_the_small_models_size_on_a_gpu():
 @pytest.mark.gpu
 def test_flas_delta_rule_on_a_gpu():
     fla = pytest.importorskip("fla.ops.gated_delta_rule")
+    tune_quickly()
     refused = delta_rule.fla_refuses_gated_backward()
     check_delta_rule(
         delta_rule.gated_delta_rule_by_kda if refused else fla.chunk_gated_delta_rule, 200, 128, **GPU
