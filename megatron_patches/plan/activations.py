@@ -19,8 +19,9 @@ GATED_READ = 3
 DELTA_QK = 3
 #: Times its value width: projection with gate, convolution input, value, output, gated output.
 DELTA_VALUE = 6
-#: Times value heads * key dimension: query and key, repeated for each value head.
-DELTA_REPEATED = 2
+#: Times value heads * key dimension: query and key for each value head, and two fp32 gates. Only fla's
+#: KDA kernels, which an H100 needs with Triton 3.6, keep the gates.
+DELTA_REPEATED = 6
 #: Times value heads: one triangular system for each chunk of 64 tokens.
 DELTA_CHUNK = 64
 #: Attention, times its query width: projection with gate, QK-norm, RoPE, output, gated output.
@@ -37,7 +38,7 @@ EXCHANGED = 2
 STOCK_ROUTER = 5
 
 #: While a layer runs backward, its gradients and scratch, as a share of what it saved.
-BACKWARD_SHARE = 1.0
+BACKWARD_SHARE = 0.7
 #: Megatron's loss, in bytes a logit: what each head keeps, and what one head needs for a moment.
 STOCK_LOGIT_KEPT, STOCK_LOGIT_SCRATCH = 4, 2
 

@@ -88,17 +88,18 @@ def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]
         in_flight = min(2 * (pp - stage - 1) + (len(chunks) - 1) * group + 1, batches * len(chunks))
     kept = in_flight * sum(_kept(sizes, chunk) for chunk in chunks) / len(chunks)
 
-    # The peak comes in the loss, or when the backward pass reaches the first layers.
+    # The peak comes in the loss, or in a layer's backward pass, when the heads have been freed.
     whole_layer = max((sizes.layer(layer, recompute=False) for layer in layers), default=0)
     rebuilt = whole_layer - min((_kept(sizes, [layer]) for layer in layers), default=0)
-    scratch = BACKWARD_SHARE * whole_layer + (rebuilt if flags.get("recompute_granularity") else 0)
+    in_backward = BACKWARD_SHARE * whole_layer + (rebuilt if flags.get("recompute_granularity") else 0)
+    if stage == 0 or last:
+        in_backward += census.embedding.total / tp * element_bytes(flags)  # a gradient not yet in its buffer
+    in_loss = 0.0
     if last:
         modules = census.shape.mtp_num_layers or 0
-        kept += (1 + modules) * sizes.head() + modules * _kept_by_mtp(sizes)
-        scratch = max(scratch, sizes.head_scratch())
-    if stage == 0 or last:
-        scratch += census.embedding.total / tp * element_bytes(flags)  # a gradient on its way to the buffer
-    return Memory(stage, weights, gradients, optimizer, kept + scratch)
+        kept += modules * _kept_by_mtp(sizes)
+        in_loss = (1 + modules) * sizes.head() + sizes.head_scratch()
+    return Memory(stage, weights, gradients, optimizer, kept + max(in_loss, in_backward))
 
 
 def _kept(sizes: Activations, layers: list[Layer]) -> float:
