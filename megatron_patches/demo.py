@@ -131,7 +131,7 @@ def _train(trainings: list[Training], at_once: int, threads: int) -> None:
                 return
             for training in waiting[: at_once - running]:
                 training.start(threads)
-            time.sleep(0.25)
+            time.sleep(0.5)
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:

@@ -20,14 +20,15 @@ COLLAPSE_SHARE = 0.5
 #: all scores. With few experts, MaxVio cannot be large, and a healthy run needs tens of steps to recover.
 COLLAPSE_SUM = 1 / 6e-3
 #: Noise worsens 1/4 of the errors in a step, and 1/6 under a rule that corrects all of it at once.
-OSCILLATION_WORSENING = 0.05
+OSCILLATION_WORSENING = 0.04
 OSCILLATION_CORRELATION = -0.1
 OSCILLATION_MAXVIO = 0.5
 #: A mean change of the bias in one step that default gains do not sustain.
 LARGE_BIAS_STEP = 0.025
 #: Above this correlation, the same experts are overloaded step after step.
 LASTING_CORRELATION = 0.3
-DEAD_SHARE = 0.02
+#: A healthy spike idles a few experts for tens of steps, but none for `LONG_WINDOW`.
+DEAD_SHARE, LONG_WINDOW = 0.03, 500
 #: Tokens that an average expert must get in a window before one with none counts as dead.
 DEAD_EVIDENCE = 30
 #: The scores span less than 1; the rest is room for the kick that follows a healthy run's spike.
@@ -68,7 +69,7 @@ class Alarms:
         self.recent.append([record[signal].copy() for signal in _WATCHED])
         if len(self.recent) < PATIENCE:
             return []
-        recent = np.array(self.recent)
+        recent: Array = np.array(self.recent)
         mean, least = (dict(zip(_WATCHED, rows, strict=True)) for rows in (recent.mean(0), recent.min(0)))
         step, alarms = int(record["step"]), []
         for kind, (holds_R, severity_R) in self._conditions(record, mean, least, limit).items():
@@ -92,10 +93,11 @@ class Alarms:
         collapsed = (least["maxvio"] > collapse_limit) & (self.collapse_sum_R > COLLAPSE_SUM)
         uneven = mean["maxvio"] > max(OSCILLATION_MAXVIO, 2 * record["maxvio_floor"])
         evident = record["assignments"] * self.window >= DEAD_EVIDENCE * self.experts
+        tolerated = DEAD_SHARE if self.window < LONG_WINDOW else 0
         return {
             "collapse": (collapsed, mean["maxvio"]),
             "oscillation": (uneven & _overshoots(mean), mean["maxvio"]),
-            "dead experts": (evident & (record["dead_share"] > DEAD_SHARE), record["dead_share"]),
+            "dead experts": (evident & (record["dead_share"] > tolerated), record["dead_share"]),
             "swamped scores": (least["bias_span"] > SWAMPING_SPAN, record["bias_span"]),
         }
 

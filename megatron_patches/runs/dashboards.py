@@ -69,7 +69,7 @@ class TensorBoard(Dashboard):
         self.writer = writer
 
     def start(self, info: dict[str, Any], history: Array) -> None:
-        from tensorboard.compat.proto import event_pb2
+        from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
 
         super().start(info, history)
         if len(history):  # has TensorBoard drop the steps that a killed job logged after its checkpoint

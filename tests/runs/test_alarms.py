@@ -101,6 +101,14 @@ def test_a_small_swing_is_no_oscillation():
     assert watched.raised == []
 
 
+@pytest.mark.parametrize(("window", "steps"), [(25, []), (500, [500])])
+def test_one_idle_expert_is_dead_only_after_a_long_window(window, steps):
+    watched = Watched(100, 1, window)
+    for _ in range(510):
+        watched.step([0] + [50] * 99, [0] * 100)
+    assert [alarm.step for alarm in watched.raised if "1 of 100 experts" in alarm.message] == steps
+
+
 def test_few_experts_get_longer_to_recover_from_a_collapse():
     watched = Watched(8, 2)
     for _ in range(100):

@@ -234,12 +234,12 @@ class HeatMap extends Plot {
     const pen = this.begin(58), { rows, edges, cells } = this.grid(), columns = edges.length - 1;
     const width = Math.max(1, Math.round(this.right - this.left)), image = new ImageData(width, rows.length);
     for (let pixel = 0; pixel < width; pixel++) {
-      // Where a pixel covers several cells, it shows the highest.
+      // Where a pixel covers several cells, it shows the one that stands out most.
       const [from, to] = [0, 0.999].map((side) => this.column(edges, this.valueAt(this.left + pixel + side)));
       if (from >= columns) break;
       rows.forEach((_, row) => {
         const covered = cells.subarray(row * columns + Math.max(0, from), row * columns + Math.min(to + 1, columns));
-        image.data.set([...this.scale.colours[Math.max(0, ...covered)], 255], 4 * (row * width + pixel));
+        image.data.set([...this.scale.colours[this.scale.pick(covered)], 255], 4 * (row * width + pixel));
       });
     }
     const sheet = element("canvas", { width, height: rows.length });

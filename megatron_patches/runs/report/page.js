@@ -57,7 +57,7 @@ for (const chart of data.profiles.charts) {
 const bytes = (text) => Uint8Array.from(atob(text), (char) => char.charCodeAt(0));
 const valueOf = (level) => (level ? 2 ** ((level - 128) / data.levelsAnOctave) : 0);
 
-function colourScale(id, stops, low, high, describe) {
+function colourScale(id, stops, low, high, describe, pick = (levels) => Math.max(0, ...levels)) {
   const rgb = stops.map((stop) => [1, 3, 5].map((at) => parseInt(stop.slice(at, at + 2), 16)));
   const colours = Array.from({ length: 256 }, (_, level) => {
     const place = clamp((level - low) / Math.max(1, high - low), 0, 1) * (stops.length - 1);
@@ -66,7 +66,7 @@ function colourScale(id, stops, low, high, describe) {
   });
   const bar = element("span", { style: `background: linear-gradient(to right, ${stops})` });
   byId(id).append(number(valueOf(low), 3), bar, number(valueOf(high), 3));
-  return { colours, describe };
+  return { colours, describe, pick };
 }
 
 const maps = data.maps.map((map) => ({ ...map, maxvio: bytes(map.maxvio) }));
@@ -84,6 +84,10 @@ const loadScale = colourScale(
   128 - 3 * data.levelsAnOctave,
   128 + 3 * data.levelsAnOctave,
   (level) => (level ? `about ${number(valueOf(level), 2)} times the mean load` : "no token"),
+  (levels) => {
+    const [idlest, busiest] = [Math.min(255, ...levels), Math.max(0, ...levels)];
+    return busiest - 128 >= Math.min(128 - idlest, 3 * data.levelsAnOctave) ? busiest : idlest;
+  },
 );
 const frame = byId("frame");
 frame.max = Math.max(0, ...maps.map((map) => map.loads.length - 1));

@@ -40,7 +40,7 @@ class Table:
 
     def text(self) -> str:
         """The backbone above MTP, so that it fits a terminal."""
-        blocks = []
+        blocks: list[str] = []
         for part, title in PARTS.items():
             columns = [c for c in self.columns if c.part == part or (not c.part and not blocks)]
             if not any(column.part for column in columns):
