@@ -63,7 +63,7 @@ def prepare(
         for tokens, ends, skipped, size in _encode_in_order(files, codec, field, workers):
             writer.add(tokens, ends)
             empty, done = empty + skipped, done + size
-            unknown += np.count_nonzero(tokens == codec.unknown_id)
+            unknown += int(np.count_nonzero(tokens == codec.unknown_id))
             unknown -= len(ends) * (codec.eod_id == codec.unknown_id)
             if unknown > MAX_UNKNOWN_SHARE * writer.tokens and (writer.tokens >= 10**6 or done == total):
                 raise UserError(

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -124,7 +125,7 @@ def read_blocks(path: Path) -> Iterator[Block]:
                         f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters."
                     )
                 text, ahead = text + rest, file.read(1)
-                reached = getattr(file.buffer, "fileobj", file.buffer).tell()
+                reached = os.lseek(file.fileno(), 0, os.SEEK_CUR)
                 yield Block(path, line, text, not ahead, reached - position)
                 line, position = line + text.count("\n"), reached
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -128,6 +128,12 @@ def test_files_as_people_save_them(run, files):
     assert documents(run(files)) == ["été", "b\nc"]
 
 
+def test_progress_counts_a_gzipped_file_by_its_size_on_disk(run, corpus):
+    data, seen = gzip.compress(corpus.read_bytes()), []
+    run({"a.jsonl.gz": data}, progress=lambda *both: seen.append(both))
+    assert seen[-1] == (len(data), len(data))
+
+
 def test_a_text_file_of_many_blocks_is_one_document(run, texts, monkeypatch):
     monkeypatch.setattr(sources, "BLOCK_CHARS", 100)
     book = "\n".join(texts[:50]) + "\n" * 300
