@@ -29,7 +29,7 @@ def in_backward() -> bool:
 class RouterTap:
     """Collects the counts of each call of a router, and its tallies, until they are taken."""
 
-    def __init__(self, model: nn.Module, layer: nn.Module, switch: Switch) -> None:
+    def __init__(self, model: nn.Module, layer: Any, switch: Switch) -> None:
         self.model = model
         self.router: Any = layer.router
         self.switch = switch

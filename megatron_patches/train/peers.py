@@ -31,7 +31,7 @@ class Peers:
         for other in (rank + 1, rank - 1) if rank % 2 == 0 else (rank - 1, rank + 1):
             if 0 <= other < ranks:
                 keys = dist.PrefixStore(f"idbal/{attempt}/{min(rank, other)}", store)
-                pair = dist.ProcessGroupGloo(keys, int(rank > other), 2, timeout)
+                pair: Any = dist.ProcessGroupGloo(keys, int(rank > other), 2, timeout)
                 side = int(other > rank)
                 farewell = pair.recv([torch.zeros(1)], side, 0)
                 watcher = threading.Thread(target=self._watch, args=(farewell, other), daemon=True)

@@ -18,7 +18,7 @@ from megatron_patches import load_run
 from tests.support.training import EP, MICRO, routers, train
 from tests.training import oracles
 
-TOP_K, STEPS = 3, 4
+TOP_K, STEPS, BINS = 3, 4, 20_000
 
 
 class Watch:
@@ -55,11 +55,10 @@ def watched(tmp_path_factory):
     @functools.cache
     def run(balancer):
         folder = tmp_path_factory.mktemp(balancer)
-        ranks = (
-            train(folder, f"balancer={balancer}", "megatron.eval_iters=0", probe=Watch(), ranks=2)
-            .ok()
-            .results
+        flags = [f"balancer={balancer}", "megatron.eval_iters=0"] + [f"balancer.bins={BINS}"] * (
+            balancer == "quantile"
         )
+        ranks = train(folder, *flags, probe=Watch(), ranks=2).ok().results
         run = load_run(folder)
         logits_SRTE = [
             [
@@ -100,8 +99,8 @@ def test_quantile_is_the_exact_quantile_to_within_a_bin(watched):
     run, scores_SRTE, bias_SRE, _ = watched("quantile")
     for at in np.ndindex(run.maxvio.shape):
         exact, width = oracles.exact_quantile(scores_SRTE[at], bias_SRE[at], TOP_K), np.ptp(bias_SRE[at]) + 2
-        # Centring adds the same amount to every error.
-        assert np.ptp(run.bias[at] - exact) <= width / 1000 + 1e-6 < np.ptp(exact) / 5
+        # Each error is at most a bin either way, and centring adds the same amount to all.
+        assert np.ptp(run.bias[at] - exact) <= 2 * width / BINS + 1e-6 < np.ptp(exact) / 20
         assert abs(run.bias[at].mean()) < 1e-6
 
 
