@@ -18,7 +18,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.processes import die_with_parent
 from megatron_patches.runs.compare import compare_runs, require_replaceable
 from megatron_patches.runs.console import PLAIN_LINE_SECONDS, describe_step
-from megatron_patches.runs.folder import FINISHED_FILE
+from megatron_patches.runs.report.comparison import FINISHED_FILE
 from megatron_patches.runs.store import load_run
 
 BALANCERS = ("aux_loss", "sign", "quantile", "id")
