@@ -10,7 +10,7 @@ import numpy as np
 from megatron_patches.runs.alarms import Alarm
 from megatron_patches.runs.metrics import Array
 from megatron_patches.runs.recorder import Listener
-from megatron_patches.runs.summary import router_groups
+from megatron_patches.runs.summary import describe_step
 
 PLAIN_LINE_SECONDS = 10
 
@@ -65,15 +65,6 @@ class Progress(Messages):
         line = line if len(line) < width else line.replace("  ", " ")[: width - 1]
         print(f"\r{line}\x1b[K", end="", file=self.stream, flush=True)
         self.line_is_open = True
-
-
-def describe_step(record: Any, is_mtp: Array, last_step: int) -> str:
-    """MaxVio is the mean over the backbone's routers."""
-    routers = next(iter(router_groups(is_mtp).values()))
-    return (
-        f"step {record['step']}/{last_step}  loss {record['lm_loss']:.3f}  "
-        f"MaxVio {record['maxvio'][routers].mean():.2f} (floor {record['maxvio_floor']:.2f})"
-    )
 
 
 def _amount(count: float) -> str:

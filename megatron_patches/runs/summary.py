@@ -1,5 +1,7 @@
 """The paper's summaries of a run: Worst, Avg and Last1k, for the backbone and MTP apart."""
 
+from typing import Any
+
 import numpy as np
 
 from megatron_patches.runs.metrics import Array
@@ -12,6 +14,15 @@ def router_groups(is_mtp: Array) -> dict[str, Array]:
     return {
         name: np.flatnonzero(mask) for name, mask in (("backbone", ~is_mtp), ("mtp", is_mtp)) if mask.any()
     }
+
+
+def describe_step(record: Any, is_mtp: Array, last_step: int) -> str:
+    """MaxVio is the mean over the backbone's routers."""
+    routers = next(iter(router_groups(is_mtp).values()))
+    return (
+        f"step {record['step']}/{last_step}  loss {record['lm_loss']:.3f}  "
+        f"MaxVio {record['maxvio'][routers].mean():.2f} (floor {record['maxvio_floor']:.2f})"
+    )
 
 
 class Summary:

@@ -185,7 +185,7 @@ def test_help_and_compare_import_no_torch(tmp_path):
     calls = [["--help"], *([command.callback.__name__, "--help"] for command in app.registered_commands)]
     calls.append(["compare", str(run), "--plot", "plot.png"])
     script = (
-        "import sys; from megatron_patches.cli import app\n"
+        "import sys, megatron_patches.demo; from megatron_patches.cli import app\n"
         f"for call in {calls!r}: app(call, standalone_mode=False)\n"
         "print({'torch', 'megatron', 'wandb'} & set(sys.modules))"
     )
