@@ -23,20 +23,19 @@ def compare_runs(runs: Sequence[Path], out: Path, format: str = "text", plot: Pa
         require_replaceable(plot)
     comparison = Comparison(runs)
     table = Table(comparison)
-    print({"text": table.text, "csv": table.csv, "markdown": table.markdown}[format](), flush=True)
-
-    aside = sys.stdout if format == "text" else sys.stderr
-    notes = comparison.notes()
-    if others := [key for key in comparison.differences() if key.split(".")[0] != "balancer"]:
-        notes.append(f"The runs also differ in {', '.join(others)}.")
-    print("", *notes, sep="\n", file=aside)
+    # The files first: a reader such as `head` can end this process while it prints.
     _write(out, render_page(comparison, table).encode())
-    print(f"Report: {out.absolute()}", file=aside)
     if plot is not None:
         from megatron_patches.runs.report.plot import render_plot
 
         _write(plot, render_plot(comparison, plot.suffix.lower()[1:]))
-        print(f"Plot: {plot.absolute()}", file=aside)
+
+    print({"text": table.text, "csv": table.csv, "markdown": table.markdown}[format](), flush=True)
+    notes = comparison.notes()
+    if others := [key for key in comparison.differences() if key.split(".")[0] != "balancer"]:
+        notes.append(f"The runs also differ in {', '.join(others)}.")
+    notes += [f"{kind}: {path.absolute()}" for kind, path in (("Report", out), ("Plot", plot)) if path]
+    print("", *notes, sep="\n", file=sys.stdout if format == "text" else sys.stderr)
 
 
 def require_replaceable(path: Path) -> None:

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -178,6 +179,15 @@ def test_bad_input_is_refused_by_name(tmp_path, compare):
     with pytest.raises(UserError, match="must end in"):
         compare(early, plot=tmp_path / "plot.doc")
     assert not (tmp_path / "report.html").exists()
+
+
+def test_the_report_is_written_when_nobody_reads_the_table(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "megatron_patches", "compare", write_run(tmp_path / "a", ramp(3))]
+    subprocess.run(command, cwd=tmp_path, stdout=writer)
+    os.close(writer)
+    assert page_data(tmp_path)["window"] == [1, 3]
 
 
 def test_help_and_compare_import_no_torch(tmp_path):
