@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -58,13 +59,14 @@ def kill_once(folder: Path, ranks: int, rng: random.Random, pace: dict[str, floa
         if aim == "save":
             before = modified(folder / "checkpoints")
             wait_for(job, lambda: modified(folder / "checkpoints") != before)
-        time.sleep(rng.uniform(0, pace["start-up"] * (0.2 if aim == "save" else 0.6)))
+        time.sleep(rng.uniform(0, pace["start-up"] * (0.3 if aim == "save" else 1.2)))
     assert all(process.is_alive() for process in job.processes), f"The job failed:\n{job.output()}"
     trained = "\nstep " in job.output()
     victims = rng.sample(job.processes, rng.randint(1, ranks))
     for process in victims:
         process.kill()
-    outcome = job.wait(timeout=60, kill_others=False)  # a survivor must stop by itself
+    # A survivor must stop by itself. Only until the ranks have met is that the launcher's job.
+    outcome = job.wait(timeout=60, kill_others=not trained)
     assert set(outcome.codes) <= {-signal.SIGKILL, 1}, outcome.output
     if not trained:
         return "start-up"
@@ -99,6 +101,7 @@ def main() -> None:
     if args.kills < 2:
         parser.error("--kills must be at least 2")
     rng = random.Random(args.seed)
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with tempfile.TemporaryDirectory() as scratch:
         train(Path(scratch, "warm-up"), "megatron.train_iters=1").ok()  # starts the fork server
         places = soak(Path(scratch), 1, args.kills - args.kills // 2, rng)
