@@ -1,6 +1,6 @@
 """The MoE layer, the router and the two heads beside their peers, on one GPU in bf16.
 
-    python -m benchmarks.layers [moe] [router] [heads] [--all-shapes]
+    python -m benchmarks.layers [moe] [router] [heads] [--shapes quick|default|all]
 
 Each figure is a forward and a backward pass, with weight gradients accumulated in fp32.
 Needs `pip install liger-kernel==0.8.7`. Megatron runs without Transformer Engine's fusions.
@@ -42,6 +42,7 @@ ALL_SHAPES = [
     *itertools.product(("Small", "Large"), (768, 96), (3, 10), (16384, 4096, 65536), (False, True)),
     *SHAPES[-3:],
 ]
+MOE_SHAPES = {"quick": [SHAPES[0], SHAPES[6]], "default": SHAPES, "all": ALL_SHAPES}
 
 
 def activations(*shape):
@@ -146,7 +147,6 @@ def router_row(hidden, topk, tokens):
 
 def heads_row(hidden, tokens):
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Liger
-    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
     from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
     weight, group = parameter(VOCABULARY, hidden), torch.distributed.group.WORLD
@@ -164,10 +164,10 @@ def heads_row(hidden, tokens):
         except torch.OutOfMemoryError:
             return float("inf"), float("inf")
 
-    def megatron(cross_entropy):
-        return both_heads(
-            lambda x: cross_entropy(F.linear(x, weight)[:, None], targets[:, None], tp_group=group).mean()
-        )
+    def megatron(x):
+        return vocab_parallel_cross_entropy(
+            F.linear(x, weight)[:, None], targets[:, None], tp_group=group
+        ).mean()
 
     def liger(chunks):
         options = (
@@ -190,7 +190,7 @@ def heads_row(hidden, tokens):
         return both_heads(lambda x: Liger.apply(x, weight, targets, *options, factor)[0])
 
     ours = both_heads(lambda x: linear_cross_entropy(x, weight, targets, last_use=x is inputs[1])[0].mean())
-    stock = min(megatron(vocab_parallel_cross_entropy), megatron(fused_vocab_parallel_cross_entropy))
+    stock = both_heads(megatron)
     best_liger = min(liger(chunks) for chunks in (max(1, tokens // 8192), max(2, tokens // 4096)))
     floor = roofline(0, 12 * tokens * hidden * VOCABULARY)
     memory = f"{ours[1]:.1f} / {stock[1]:.1f} / {best_liger[1]:.1f}"
@@ -209,19 +209,16 @@ def heads_row(hidden, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["moe", "router", "heads"])
-    parser.add_argument("--all-shapes", action="store_true")
+    parser.add_argument("--shapes", choices=MOE_SHAPES, default="default")
     options = parser.parse_args()
     tune_quickly()
     # Training hands over to autograd's thread once a micro-batch, not once a layer.
     torch.autograd.set_multithreading_enabled(False)
     bandwidth, rate = ceilings()
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e9:.2f} TB/s, {rate / 1e9:.0f} TFLOP/s in bf16")
-    if "warm-up" in options.parts:  # only fills Triton's cache
-        for model, topk in dict.fromkeys((shape[0], shape[2]) for shape in SHAPES):
-            moe_row(model, 16, topk, 1024, False)
     if "moe" in options.parts:
         header = "model, experts, K, tokens, MaxVio, ours ms, Liger ms, grouped_mm ms, speed-up, roofline ms"
-        rows = itertools.starmap(moe_row, ALL_SHAPES if options.all_shapes else SHAPES)
+        rows = itertools.starmap(moe_row, MOE_SHAPES[options.shapes])
         print_table("MoE layer", [*header.split(", "), "of roofline", "peak GiB"], rows)
     if {"router", "heads"} & set(options.parts):
         from megatron.core import parallel_state
@@ -239,7 +236,7 @@ def main():
     if "heads" in options.parts:
         header = "hidden, tokens, ours ms, Megatron ms, Liger ms, speed-up, roofline ms, peak GiB"
         shapes = [(1024, 4096), (1024, 16384), (2048, 8192), (1536, 10000)]
-        shapes += [(1024, 65536)] * options.all_shapes
+        shapes += [(1024, 65536)] * (options.shapes == "all")
         print_table(
             "LM and MTP heads with their loss", header.split(", "), itertools.starmap(heads_row, shapes)
         )

@@ -1,7 +1,7 @@
 """Whole training steps through `idbal train`, with `kernels: auto` beside `kernels: megatron`.
 
 python -m benchmarks.step tiny [KEY=VALUE]...   # any config, on this machine's device
-python -m benchmarks.step --slices              # slices of the Small model on one 80 GB GPU
+python -m benchmarks.step --slice               # four layers of the Small model on one 80 GB GPU
 python -m benchmarks.step --balancer            # what balancing and metrics add to a step
 """
 
@@ -13,19 +13,20 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 H100_PEAK = 989e12
-WARM_UP_STEPS, TIMED_STEPS = 2, 3
+WARM_UP_STEPS, TIMED_STEPS = 1, 3
 ONE_GPU = [
     *("small-top3", "data=[]", "megatron.mock_data=true", "megatron.tokenizer_type=NullTokenizer"),
     *("megatron.vocab_size=248320", "megatron.expert_model_parallel_size=1", "megatron.eval_iters=0"),
 ]
 # Adam's state for 768 experts does not fit on one card, even at four layers.
 SGD = ["megatron.optimizer=sgd", "megatron.sgd_momentum=0", "megatron.use_distributed_optimizer=false"]
-SGD += ["megatron.overlap_param_gather=false"]
+SGD += ["megatron.overlap_param_gather=false", "megatron.weight_decay=0"]
 
 
 def sized(layers, micro_batch, batch, *more):
@@ -33,19 +34,11 @@ def sized(layers, micro_batch, batch, *more):
     return [*ONE_GPU, *(f"megatron.{name}={size}" for name, size in sizes.items()), *more]
 
 
-SLICES = {
-    "4 layers, 768 experts, SGD": sized(4, 1, 2, *SGD),
-    "4 layers, 96 experts, Adam": sized(4, 2, 8, "megatron.num_experts=96"),
-}
+SLICE = sized(4, 1, 2, *SGD)
 # All 21 routers of 768 experts, and one GPU's share of a step on 64. The experts are narrowed to fit.
 FULL_DEPTH = sized(20, 2, 16, "megatron.moe_ffn_hidden_size=32", *SGD)
 # Every shape that the GPU check trains, so that their kernels compile side by side.
-WARM_UPS = [
-    ["tiny"],
-    ["tests/support/micro.yaml", "megatron.train_iters=10"],
-    sized(4, 1, 1, "megatron.num_experts=16", *SGD),
-    sized(4, 2, 2, "megatron.num_experts=16", "kernels=megatron", *SGD),
-]
+WARM_UPS = [sized(4, size, size, "megatron.num_experts=16", *SGD) for size in (1, 2)]
 
 
 def timed_run(words, *options):
@@ -83,7 +76,7 @@ def train_and_time(words, folder, replay):
                     "loss": float(context.loss_dict["lm loss"]),
                 }
                 if replay:
-                    result["balancing"] = replay_balancing(context, args)
+                    result |= replay_balancing(context, args)
                 Path(folder, "result.json").write_text(json.dumps(result))
                 os._exit(0)  # before Megatron saves a checkpoint
 
@@ -100,7 +93,7 @@ def train_and_time(words, folder, replay):
 def replay_balancing(context, args):
     """Seconds for a step's counting, update and metrics alone, so with nothing to hide behind.
 
-    Any wait for the device before the results are collected raises an error.
+    Also counts the waits for the device before the results are collected.
     """
     import gc
 
@@ -114,38 +107,50 @@ def replay_balancing(context, args):
     calls = [(tap, tap.router.forward(x)) for tap in balancing.controller.taps]
     for _, (_, chosen) in calls:
         sort_assignments(chosen, args.num_experts)  # the experts need it in any case
-    seconds = []
+    seconds, syncs = [], set()
     for _ in range(20):
         torch.cuda.synchronize()
         began = time.perf_counter()
-        torch.cuda.set_sync_debug_mode("error")
-        balancing.on_train_step_start(context)
-        for tap, output in calls * (args.global_batch_size // args.micro_batch_size):
-            tap._after_router(tap.router, (x,), {}, output)
-        with balancing.controller.finishing_gradients():
-            pass
-        balancing.on_train_step_end(context)
-        torch.cuda.set_sync_debug_mode("default")
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            balancing.on_train_step_start(context)
+            for tap, output in calls * (args.global_batch_size // args.micro_batch_size):
+                tap._after_router(tap.router, (x,), {}, output)
+            with balancing.controller.finishing_gradients():
+                pass
+            balancing.on_train_step_end(context)
+            torch.cuda.set_sync_debug_mode("default")
+        syncs |= {f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)}
         balancing._handover.wait()
         seconds.append(time.perf_counter() - began)
         context.train_state.iteration += 1
-    return statistics.median(seconds)
+    return {"balancing": statistics.median(seconds), "syncs": sorted(syncs)}
+
+
+def describe(result):
+    seconds = result["seconds"]
+    line = f"{seconds:.3f} s a step, {result['tokens'] / seconds:,.0f} tokens/s, loss {result['loss']:.4f}"
+    if result["peak"]:
+        line += (
+            f", {result['operations'] / seconds / H100_PEAK:.1%} of an H100's peak, {result['peak']:.1f} GiB"
+        )
+    return line
 
 
 def compare(name, words):
-    ours, stock = (timed_run([*words, f"kernels={kernels}"]) for kernels in ("auto", "megatron"))
-    line = f"{name}: {ours['seconds']:.3f} s a step, {stock['seconds']:.3f} s with kernels=megatron"
-    line += f" ({stock['seconds'] / ours['seconds']:.1f}x); {ours['tokens'] / ours['seconds']:,.0f} tokens/s"
-    if ours["peak"]:
-        line += f", {ours['operations'] / ours['seconds'] / H100_PEAK:.1%} of an H100's peak"
-        line += f"; peak {ours['peak']:.1f} and {stock['peak']:.1f} GiB"
-    print(line, flush=True)
+    seconds = []
+    for kernels in ("auto", "megatron"):
+        result = timed_run([*words, f"kernels={kernels}"])
+        print(f"{name}, kernels={kernels}: {describe(result)}", flush=True)
+        seconds.append(result["seconds"])
+    print(f"Speed-up: {seconds[1] / seconds[0]:.1f}x")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--slices", action="store_true")
+    parser.add_argument("--slice", action="store_true")
     parser.add_argument("--balancer", action="store_true")
     parser.add_argument("--warm-up", action="store_true", help="only fill the compilers' caches")
     parser.add_argument("--into", help=argparse.SUPPRESS)
@@ -157,15 +162,16 @@ def main():
             list(pool.map(timed_run, WARM_UPS))
     if options.words:
         compare(" ".join(options.words), options.words)
-    for name, words in SLICES.items() if options.slices else ():
-        compare(name, words)
+    if options.slice:
+        compare("Four layers and MTP of Small, 768 experts, SGD", SLICE)
     if options.balancer:
         result = timed_run(FULL_DEPTH, "--balancer")
+        print(f"All 21 layers of Small with narrow experts: {describe(result)}")
         share = result["balancing"] / result["seconds"]
-        print(
-            f"Balancing and metrics: {1e3 * result['balancing']:.2f} ms of a {result['seconds']:.2f} s step "
-            f"({share:.2%}), without a host sync; {result['tokens'] / result['seconds']:,.0f} tokens/s"
-        )
+        print(f"Balancing and metrics: {1e3 * result['balancing']:.2f} ms ({share:.2%} of a step)")
+        if result["syncs"]:
+            sys.exit(f"Host syncs at {result['syncs']}")
+        print("No host sync")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ megatron:
   linear_num_value_heads: 4
   linear_key_head_dim: 8
   linear_value_head_dim: 8
+  gdn_kernel_backend: torch   # on a GPU, fla's kernels take longer to compile than this takes to train
   num_experts: 768
   moe_router_topk: 3
   moe_ffn_hidden_size: 16

@@ -29,19 +29,16 @@ def stages(scratch: str) -> list[dict[str, list[str]]]:
     }
     return [
         {
-            "kernels": [*PYTEST, KERNEL_TESTS, "-n", "2"],
-            "compile": ["benchmarks.step", "--warm-up"],
-            "tune-liger": ["benchmarks.layers", "warm-up"],
-        },
-        {
-            "training": [*PYTEST, *sorted(gpu_tests - {KERNEL_TESTS}), "-n", "5"],
+            "training": [*PYTEST, *sorted(gpu_tests - {KERNEL_TESTS}), "-n", "3"],
             "demo": ["megatron_patches", "demo", "--out", f"{scratch}/demo"],
-            "memory": ["benchmarks.memory", "batch-2"],
+            "compile": ["benchmarks.step", "--warm-up"],
+            "tune-liger": ["benchmarks.layers", "moe", "--shapes", "quick"],
         },
-        {"layers": ["benchmarks.layers"]},
-        {"imbalance": ["benchmarks.imbalance", f"{scratch}/demo"]},
-        {"step": ["benchmarks.step", "--slices"]},
+        {"step": ["benchmarks.step", "--slice"]},
         {"balancer": ["benchmarks.step", "--balancer"]},
+        {"layers": ["benchmarks.layers", "--shapes", "quick"]},
+        {"imbalance": ["benchmarks.imbalance", f"{scratch}/demo"]},
+        {"kernels": [*PYTEST, KERNEL_TESTS], "memory": ["benchmarks.memory", "top-10"]},
     ]
 
 

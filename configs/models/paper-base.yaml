@@ -18,6 +18,8 @@ megatron:
   overlap_param_gather: true
   moe_token_dispatcher_type: alltoall   # this and the next apply to kernels=megatron
   moe_grouped_gemm: true
+  # Megatron's check waits for the GPU in every micro-batch. Ours, once a step, also stops the run.
+  check_for_nan_in_loss_and_grad: false
   log_interval: 10
   save_interval: 1000
   save_retain_interval: 10_000     # any other checkpoint is deleted once the next is whole

@@ -1,6 +1,7 @@
 """When the Triton kernels run, and the arithmetic of their launches."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,4 +28,5 @@ def fitting_stages(x: Tensor, wanted: int, bytes_a_stage: int) -> int:
 
 @functools.cache
 def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)

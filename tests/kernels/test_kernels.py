@@ -128,6 +128,7 @@ def test_flas_delta_rule_on_a_gpu():
 def test_offsets_past_2_to_the_31_on_a_gpu(tokens, experts):
     """The last 64 tokens go to the last expert, and must get what they get alone."""
     torch.manual_seed(0)
+    torch.cuda.empty_cache()
     x, fc1, fc2 = (
         torch.empty(shape, **GPU).normal_(std=0.05).requires_grad_()
         for shape in ((tokens, 1024), (experts, 768, 1024), (experts, 1024, 384))

@@ -3,6 +3,8 @@
 The mapping is made of torch operations, so gradients flow back to tensors under our names.
 """
 
+import sys
+
 import torch
 from torch.func import functional_call
 
@@ -11,6 +13,7 @@ STREAMS = 4
 
 def transformers_model(architecture, sizes, vocabulary):
     """`sizes` are Megatron flags. The model's own weights are never used."""
+    sys.modules.setdefault("fla", None)  # the reference is transformers' own torch code
     from transformers import Qwen3NextConfig, Qwen3NextForCausalLM, Qwen4ExpForCausalLM, Qwen4ExpTextConfig
 
     linear = (
