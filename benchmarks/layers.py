@@ -170,22 +170,8 @@ def heads_row(hidden, tokens):
         ).mean()
 
     def liger(chunks):
-        options = (
-            None,
-            None,
-            -100,
-            0.0,
-            0.0,
-            "mean",
-            None,
-            False,
-            torch.float32,
-            False,
-            False,
-            False,
-            None,
-            None,
-        )
+        # Its defaults, but for fp32 accumulation.
+        options = (None, None, -100, 0.0, 0.0, "mean", None, False, torch.float32, *[False] * 3, None, None)
         factor = -(-VOCABULARY // (chunks * hidden))  # its own choice would be chunks of a few dozen tokens
         return both_heads(lambda x: Liger.apply(x, weight, targets, *options, factor)[0])
 

@@ -36,8 +36,8 @@ def stages(scratch: str) -> list[dict[str, list[str]]]:
         },
         {"step": ["benchmarks.step", "--slice"]},
         {"balancer": ["benchmarks.step", "--balancer"]},
-        {"layers": ["benchmarks.layers", "--shapes", "quick"]},
         {"imbalance": ["benchmarks.imbalance", f"{scratch}/demo"]},
+        {"layers": ["benchmarks.layers", "--shapes", "quick"]},
         {"kernels": [*PYTEST, KERNEL_TESTS], "memory": ["benchmarks.memory", "top-10"]},
     ]
 
