@@ -9,12 +9,10 @@ from typing import Any
 
 from megatron_patches.config.reader import dump_tree
 from megatron_patches.errors import UserError
-from megatron_patches.runs.store import FORMAT, INFO_FILE, read_info, write_atomically
+from megatron_patches.runs.store import FINISHED_FILE, FORMAT, INFO_FILE, read_info, write_atomically
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
-#: Holds the last step once training has reached it. Launchers requeue a job only while it is missing.
-FINISHED_FILE = "finished"
 #: What a run replaces or removes in its folder.
 _OVERWRITTEN = (
     *(CONFIG_FILE, CHECKPOINTS, FINISHED_FILE, "data-cache", "tokenizer.json", "tokenizer.model"),

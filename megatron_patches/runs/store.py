@@ -20,6 +20,8 @@ from megatron_patches.errors import UserError
 
 FORMAT = 1
 INFO_FILE = "run.json"
+#: Holds the last step once training has reached it. Launchers requeue a job only while it is missing.
+FINISHED_FILE = "finished"
 #: A table's layout: [name, type, shape] for each field.
 Fields = list[list[Any]]
 

@@ -12,11 +12,9 @@ import numpy as np
 
 from megatron_patches.errors import UserError
 from megatron_patches.runs.metrics import Array
-from megatron_patches.runs.store import Run, load_run
+from megatron_patches.runs.store import FINISHED_FILE, Run, load_run
 from megatron_patches.runs.summary import LAST
 
-#: As in `runs.folder`, which imports torch.
-FINISHED_FILE = "finished"
 SEED = "megatron.seed"
 COLOURS = {
     "id": "#1565d8",
