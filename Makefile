@@ -13,16 +13,19 @@ ifneq ($(PIP_INDEX_URL),)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: demo test test-matrix soak lint install dev constraints
+.PHONY: demo test test-matrix test-slurm soak lint install dev constraints
 
 demo: install
 	@$(BIN)/idbal demo
 
 test: dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not matrix"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not matrix and not slurm"
 
 test-matrix: dev
 	$(BIN)/pytest -m matrix
+
+test-slurm: dev
+	$(BIN)/pytest -m slurm
 
 soak: dev
 	$(BIN)/python scripts/soak.py

@@ -18,8 +18,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.processes import die_with_parent
 from megatron_patches.progress import PLAIN_LINE_SECONDS
 from megatron_patches.runs.compare import compare_runs, require_replaceable
-from megatron_patches.runs.report.comparison import FINISHED_FILE
-from megatron_patches.runs.store import load_run
+from megatron_patches.runs.store import FINISHED_FILE, load_run
 from megatron_patches.runs.summary import describe_step
 
 BALANCERS = ("aux_loss", "sign", "quantile", "id")

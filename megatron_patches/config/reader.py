@@ -85,11 +85,6 @@ def _merge_mappings(base: Tree, update: Tree) -> Tree:
     return merged
 
 
-def dump_tree(tree: Tree) -> str:
-    """YAML that reads back as `tree`. PyYAML alone would leave the text `1e5` unquoted, and so a number."""
-    return OmegaConf.to_yaml(tree)
-
-
 def locate(name: str, beside: Path, exclude: Path | None = None) -> Path:
     """A file relative to `beside`, or else a preset. `exclude` lets tiny.yaml extend the preset `tiny`."""
     for path in (beside / Path(name).expanduser(), beside / f"{name}.yaml"):

@@ -7,7 +7,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from megatron_patches.config.reader import dump_tree
+from omegaconf import OmegaConf
+
 from megatron_patches.errors import UserError
 from megatron_patches.runs.store import FINISHED_FILE, FORMAT, INFO_FILE, read_info, write_atomically
 
@@ -85,6 +86,11 @@ class RunFolder:
         self._lock_file.truncate(0)
         self._lock_file.write(f"process {os.getpid()} on {socket.gethostname()}")
         self._lock_file.flush()
+
+
+def dump_tree(tree: dict[str, Any]) -> str:
+    """YAML that reads back as `tree`. PyYAML alone would leave the text `1e5` unquoted, and so a number."""
+    return OmegaConf.to_yaml(tree)
 
 
 def _refuse_differences(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:

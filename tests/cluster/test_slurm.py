@@ -15,10 +15,11 @@ from tests.cluster.support import AWKWARD, SLOW_RANK, SUBMIT, recorded_bytes, sa
 from tests.support.ranks import free_port
 from tests.support.training import MICRO
 
-pytestmark = pytest.mark.skipif(
-    os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))),
-    reason="needs Slurm and munge, and root to start them",
-)
+CAN_START = os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged")))
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.skipif(not CAN_START, reason="needs Slurm and munge, and root to start them"),
+]
 
 SLURM_CONF = """
 ClusterName=test

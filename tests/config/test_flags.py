@@ -8,8 +8,9 @@ import pytest
 from megatron.training.arguments import add_megatron_arguments
 
 from megatron_patches.config import load_config
-from megatron_patches.config.reader import apply_overrides, canonical, dump_tree, read_tree
+from megatron_patches.config.reader import apply_overrides, canonical, read_tree
 from megatron_patches.errors import UserError
+from megatron_patches.runs.folder import dump_tree
 from megatron_patches.train.flags import command_line, read_flags
 
 PARSER = add_megatron_arguments(argparse.ArgumentParser(add_help=False, allow_abbrev=False))

@@ -11,10 +11,10 @@ from megatron_patches.config.reader import (
     MAX_DEPTH,
     MAX_FILES,
     apply_overrides,
-    dump_tree,
     presets,
 )
 from megatron_patches.errors import UserError
+from megatron_patches.runs.folder import dump_tree
 
 PLAIN = "extends: tiny\nbalancer:\n  name: aux_loss\n  alpha: 1e-3\nrun:\n  dir: été\n  loads_every: 30000\n"
 KEY = "0123456789abcdef" * 2 + "01234567"

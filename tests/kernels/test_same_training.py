@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from megatron_patches import load_run
-from tests.support.training import CP, EP, PP, TP, start, trained
+from tests.support.training import CP, EP, PP, TP, routers, start, trained
 
 SHORT = ("megatron.train_iters=2", "megatron.eval_iters=0", "megatron.global_batch_size=4")
 
@@ -32,11 +32,9 @@ def seed(tmp_path_factory):
     return f"megatron.pretrained_checkpoint={folder}"
 
 
-def both(folder, *overrides, ranks=1):
+def both(folder, *overrides, ranks=1, probe=Gradients):
     started = {
-        kernels: start(
-            folder / kernels, *SHORT, *overrides, f"kernels={kernels}", probe=Gradients(), ranks=ranks
-        )
+        kernels: start(folder / kernels, *SHORT, *overrides, f"kernels={kernels}", probe=probe(), ranks=ranks)
         for kernels in ("auto", "megatron")
     }
     return [(running.wait().ok(), load_run(folder / kernels)) for kernels, running in started.items()]
@@ -95,13 +93,36 @@ def test_an_unsupported_option_keeps_megatrons_part_and_says_so(tmp_path, seed):
     assert "Megatron's experts" not in output
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("balancer", ["id", "quantile", "aux_loss"])
-def test_bf16_kernels_on_a_gpu(tmp_path, seed, balancer):
-    """Rounding flips a few near ties, and each flip moves a token's whole gradient to another expert."""
-    (ours, our_run), (stock, stock_run) = both(tmp_path, seed, f"balancer={balancer}")
-    np.testing.assert_array_equal(our_run.counts[0, 0], stock_run.counts[0, 0])
+class GradientsWithPinnedRouting(Gradients):
+    """In bf16, rounding flips near ties, and each flip moves a token's whole gradient to another expert.
+
+    So every router scores fixed inputs, while its gradient still reaches the real ones.
+    """
+
+    def on_train_start(self, context):
+        def pin(router, args):
+            fixed = torch.randn(args[0].shape, generator=torch.Generator().manual_seed(router.layer_number))
+            return (fixed.to(args[0]) + (args[0] - args[0].detach()), *args[1:])
+
+        for router in routers(context):
+            router.register_forward_pre_hook(pin)
+
+
+def assert_same_in_bf16(folder, *overrides):
+    runs = both(folder, *overrides, "megatron.bf16=true", probe=GradientsWithPinnedRouting)
+    (ours, our_run), (stock, stock_run) = runs
+    np.testing.assert_array_equal(our_run.counts[0], stock_run.counts[0])
     np.testing.assert_array_equal(our_run.counts.sum(-1), 4 * 32 * 3)
     np.testing.assert_allclose(our_run.lm_loss, stock_run.lm_loss, rtol=2e-3)
     mine, theirs = (np.concatenate([run.results[0][key] for key in ours.results[0]]) for run in (ours, stock))
     assert np.linalg.norm(mine - theirs) <= 0.05 * np.linalg.norm(theirs)
+
+
+def test_bf16_kernels(tmp_path, seed):
+    assert_same_in_bf16(tmp_path, seed, "balancer=aux_loss")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("balancer", ["id", "quantile", "aux_loss"])
+def test_bf16_kernels_on_a_gpu(tmp_path, seed, balancer):
+    assert_same_in_bf16(tmp_path, seed, f"balancer={balancer}")
