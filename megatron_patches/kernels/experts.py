@@ -18,8 +18,12 @@ from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_t
 
 def routed_experts(x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> Tensor:
     """[T, H]: each token's weighted sum over its experts. fc1 is [E, 2F, H], gate first; fc2 [E, H, F]."""
+    if backend.uses_triton(x_TH) and not len(x_TH):
+        # A rank without rows takes its peers' path, so that all reduce their gradients in one order.
+        x_1H, experts_1K, weights_1K = (F.pad(t, (0, 0, 0, 1)) for t in (x_TH, experts_TK, weights_TK))
+        return routed_experts(x_1H, experts_1K, weights_1K, fc1, fc2)[:0]
     assignments = sort_assignments(experts_TK, len(fc1))
-    if backend.uses_triton(x_TH) and len(x_TH):
+    if backend.uses_triton(x_TH):
         return TritonExperts.apply(x_TH, weights_TK, fc1, fc2, assignments)
     slots_TK, height, overflow = _tile(experts_TK, assignments)
     tiles = len(fc1) + len(overflow)

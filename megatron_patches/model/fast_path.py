@@ -13,6 +13,7 @@ _NEEDS_STOCK_EXPERTS = (
     *("fine_grained_activation_offloading", "moe_paged_stash", "moe_megakernel_backend", "use_kitchen"),
     *("overlap_dispatch_backward_with_experts_wgrad", "moe_virtual_expert_load_balance"),
     *("overlap_moe_expert_parallel_comm", "moe_expert_rank_capacity_factor", "use_cpu_initialization"),
+    *("activation_func_tanh_clamp_scale", "activation_func_tanh_clamp_scale_linear"),
 )
 _NEEDS_STOCK_DISPATCHER = ("moe_expert_capacity_factor", "moe_shared_expert_overlap", "batch_invariant_mode")
 _NEEDS_STOCK_LOSS = (
