@@ -60,6 +60,11 @@ class IndexedWriter:
             file.write(data)
 
 
+def count_sequences(prefix: str) -> int:
+    with Path(f"{prefix}.idx").open("rb") as file:
+        return int(_HEADER.unpack(file.read(_HEADER.size))[3])
+
+
 def read_tokens(prefix: str) -> NDArray[Any]:
     """All tokens of a data set, mapped and not loaded, once its two files are known to agree."""
     index, data = Path(f"{prefix}.idx"), Path(f"{prefix}.bin")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from megatron_patches.data import builtin
-from megatron_patches.data.indexed import read_tokens
+from megatron_patches.data.indexed import count_sequences, read_tokens
 from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
 from megatron_patches.errors import UserError
 
@@ -26,9 +26,13 @@ class Selection:
     tokenizer: dict[str, Any] | None = None
     tokenizer_file: Path | None = None
 
+    def documents(self) -> dict[str, int]:
+        """Each data set's prefix, with its number of documents."""
+        return {item: count_sequences(item) for item in self.data_path if _weight(item) is None}
+
     def require_fit(self, vocab_size: int) -> None:
         """Refuse data with a token outside the vocabulary, judging by evenly spaced samples."""
-        for prefix in (item for item in self.data_path if _weight(item) is None):
+        for prefix in self.documents():
             tokens = read_tokens(prefix)
             starts = np.linspace(0, max(0, len(tokens) - TOKENS_A_PLACE), SAMPLED_PLACES, dtype=np.int64)
             largest = int(max(tokens[start : start + TOKENS_A_PLACE].max() for start in starts))

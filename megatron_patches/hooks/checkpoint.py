@@ -40,10 +40,16 @@ def saved_entries(directory: Any) -> dict[str, Any]:
 
 
 def load_state(directory: Any, tensors: dict[str, Tensor]) -> None:
-    """Fill those of `tensors` that the checkpoint holds. A stock checkpoint holds none."""
+    """Fill those of `tensors` that the checkpoint holds. A stock checkpoint holds none.
+
+    The backbone's routers come first, so leaving the MTP module behind drops the last rows.
+    """
     entries = saved_entries(directory)
-    if request := {PREFIX + name: tensor for name, tensor in tensors.items() if PREFIX + name in entries}:
-        dcp.load(request, checkpoint_id=directory, no_dist=True)
+    held = {PREFIX + name: tensor for name, tensor in tensors.items() if PREFIX + name in entries}
+    if saved := {key: tensor.new_empty(entries[key].size) for key, tensor in held.items()}:
+        dcp.load(saved, checkpoint_id=directory, no_dist=True)
+    for key, tensor in held.items():
+        tensor.copy_(saved[key][tuple(map(slice, tensor.shape))])
 
 
 def review_request(request: dict[str, Any], directory: str, biased: bool) -> None:

@@ -16,6 +16,8 @@ from megatron_patches.errors import UserError
 
 _TP, _EP, _ETP = (f"{kind}_parallel_size" for kind in ("tensor_model", "expert_model", "expert_tensor"))
 _KIND = ("optimizer", "use_distributed_optimizer", "use_precision_aware_optimizer", "bf16", "fp16")
+#: Megatron finds a saved parameter group by its learning rates, and keeps its betas and epsilon.
+_SAVED_WITH_IT = ("lr", "min_lr", "adam_beta1", "adam_beta2", "adam_eps")
 #: What decides the weights that a rank holds, and their order.
 _FLAT_ORDER = (
     *(_TP, _EP, _ETP, "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
@@ -47,6 +49,8 @@ def check_optimizer_can_load(checkpoint: Path, args: Namespace, model: Any) -> N
         raise refusal(checkpoint, "it was saved without one", flat=False)
     if changes := _changes(saved, args, _KIND):
         raise refusal(checkpoint, f"the kind of optimizer changes ({', '.join(changes)})", flat=False)
+    if changes := _changes(saved, args, _SAVED_WITH_IT):
+        raise refusal(checkpoint, f"it holds other settings ({', '.join(changes)})", flat=False)
     if hasattr(saved, _ETP) and _has_expert_optimizer(saved) != _has_expert_optimizer(args):
         changes = _changes(saved, args, (_EP, _TP, _ETP))
         reason = f"experts have an optimizer of their own in only one of the layouts ({', '.join(changes)})"

@@ -15,8 +15,8 @@ class NotFinite(UserError):
     def __init__(self, what: str, value: object, step: int) -> None:
         super().__init__(
             f"The {what} is {value} at step {step}; the step is not saved. If a resume repeats this, "
-            "continue in a new run.dir with megatron.load, and lower megatron.lr or add "
-            f"megatron.iterations_to_skip={step}."
+            "continue in a new run.dir with megatron.load, and add "
+            f"megatron.iterations_to_skip={step}, or a lower megatron.lr and megatron.no_load_optim=true."
         )
 
 

@@ -23,7 +23,7 @@ from megatron_patches.hooks.settings import refuse_unsupported
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
-from megatron_patches.train import footprint, layout, recipe
+from megatron_patches.train import footprint, layout, recipe, splits
 from megatron_patches.train.flags import Flags, command_line, read_flags
 from megatron_patches.train.hardware import Hardware
 
@@ -58,6 +58,8 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
     layout.check_layout(user, ranks)
     data = _select_data(config, user, say, needs_data)
     flags = recipe.assemble(config, user, hardware, data)
+    flags |= splits.validation_flags(flags, user)
+    splits.refuse_empty_parts(flags, data)
     if not needs_data and not flags.get("tokenizer_type"):
         rows = flags.get("padded_vocab_size") or flags.get("vocab_size")
         if not rows:
@@ -76,6 +78,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         sys.argv[1:] = command_line(flags)
         args = parse_and_validate_args()
         refuse_unsupported(args, config.balancer)
+        _check_skipped_steps(args)
         model, fallbacks = _model_config(config, args)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
@@ -104,6 +107,20 @@ def _select_data(config: Config, user: Flags, say: Callable[[str], None], needed
     if not own or own == ["data_path"]:
         return select_data(user.get("data_path") or config.data, say)
     return Selection(fingerprint=[f"{name}={user[name]}" for name in own])
+
+
+def _check_skipped_steps(args: Namespace) -> None:
+    if args.train_iters in args.iterations_to_skip:
+        raise UserError(
+            "megatron.iterations_to_skip holds the last step, after which Megatron might not save. "
+            "Change megatron.train_iters instead."
+        )
+    inner_stages = args.pipeline_model_parallel_size > 2 or args.virtual_pipeline_model_parallel_size
+    if args.iterations_to_skip and inner_stages:
+        raise UserError(
+            "megatron.iterations_to_skip works with at most two pipeline stages and no interleaving: "
+            "Megatron skips a step by reading its data on every stage."
+        )
 
 
 def _model_config(config: Config, args: Namespace) -> tuple[Any, dict[str, str]]:

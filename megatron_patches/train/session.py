@@ -64,6 +64,10 @@ class Session(Callback):
             step = global_vars.get_train_state().iteration
             if self.balancing.folder and self.balancing.folder.finished_step:
                 self.progress.say(f"Finished at step {step}. See it with: idbal compare {self.path}")
+            elif (saved := checkpoints.announced(self.path / CHECKPOINTS)) is None or (
+                checkpoints.step_of(saved) != step
+            ):
+                self.progress.say(f"Stopped at step {step}, which is not saved.")
             else:
                 self.progress.say(f"Saved and stopped at step {step}. The same command resumes {self.path}.")
         dist.barrier()  # without it, a rank can abort while another is still leaving
@@ -115,6 +119,17 @@ class Session(Callback):
         if code or not self.has_ended:
             raise UserError(f"Megatron stopped with status {code or 0}:\n{self.output.last_lines(6)}")
 
+    def _refuse_start_at_the_end(self, start: Path) -> None:
+        args, last = self.job.args, checkpoints.announced(start)
+        if args.pretrained_checkpoint or args.finetune or args.skip_train or args.override_ckpt_iteration:
+            return
+        step = args.ckpt_step or (checkpoints.step_of(last) if last else 0)
+        if step >= self.last_step:
+            raise UserError(
+                f"megatron.load is at step {step}, and this run ends at step {self.last_step}. Raise "
+                "megatron.train_iters, or use megatron.pretrained_checkpoint to count from 0."
+            )
+
     def _claim_folder(self) -> None:
         job, say = self.job, self.progress.say
         identity, layout = settings.run_identity(job.config, job.args, job.data.fingerprint)
@@ -124,6 +139,7 @@ class Session(Callback):
         root = self.path / CHECKPOINTS
         if start and not checkpointing.checkpoint_exists(str(root)):
             _check_start(Path(start), job.args.ckpt_step, identity["tokenizer"])
+            self._refuse_start_at_the_end(Path(start))
         resolved = replace(job.config, megatron=job.resolved_flags())
         folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout)
 

@@ -162,3 +162,24 @@ def test_a_start_that_does_not_fit_is_refused(shared, tmp_path, flags, words):
 
 def test_a_start_that_does_not_exist_is_refused(tmp_path):
     train(tmp_path / "run", f"megatron.load={tmp_path}").refused("holds no checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("lr=5e-4", "megatron.lr: 0.001 -> 0.0005"),
+        ("adam_beta1=0.5", "megatron.adam_beta1: 0.9 -> 0.5"),
+        ("train_iters=2", "megatron.load is at step 2"),
+        ("iterations_to_skip=4", "holds the last step"),
+    ],
+)
+def test_a_continuation_that_megatron_would_get_wrong_is_refused(shared, tmp_path, flag, words):
+    start = (f"megatron.load={shared()}", "megatron.ckpt_step=2")
+    nano.train(tmp_path, *start, f"megatron.{flag}").refused(words)
+
+
+def test_a_fresh_optimizer_allows_a_new_rate_and_leaving_the_mtp_module_behind(shared, tmp_path):
+    start = (f"megatron.load={shared()}", "megatron.ckpt_step=2", "megatron.no_load_optim=true")
+    run = nano.trained(tmp_path, *start, "megatron.lr=5e-4", "megatron.mtp_num_layers=null")
+    counts = np.concatenate([load_run(shared()).counts[:2, :2], run.counts])
+    np.testing.assert_allclose(run.bias, oracles.replay_id(counts, np.zeros((2, 8)))[2:], atol=1e-7)
