@@ -12,7 +12,7 @@ function element(tag, properties = {}, ...children) {
 
 const swatch = (colour) => element("i", { style: `background: ${colour}` });
 const clamp = (value, low, high) => Math.min(high, Math.max(low, value));
-const whole = (value) => Math.round(value).toLocaleString("en-US");
+const whole = (value) => Math.round(value).toLocaleString("en-US", { signDisplay: "negative" });
 
 function number(value, digits = 5) {
   const rounded = Number(value.toPrecision(digits));
