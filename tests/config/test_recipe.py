@@ -17,7 +17,9 @@ DATA = Selection(["/data/tokens"], [], {"vocab_size": 1000, "eod_id": 1}, Path("
 
 def assembled(*overrides, hardware=GPU):
     config = load_config("tiny", overrides)
-    flags = recipe.assemble(config, read_flags(config.megatron), hardware, DATA)
+    user = read_flags(config.megatron)
+    del user["gdn_kernel_backend"]  # tiny's own choice would hide the default
+    flags = recipe.assemble(config, user, hardware, DATA)
     assert command_line(flags)  # fails on a name that Megatron lacks
     return flags
 
