@@ -1,5 +1,7 @@
 """Run a function on real gloo (or NCCL) ranks, forked from a server that has imported Megatron once."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -16,10 +18,17 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
 
+# Each pytest worker has ports of its own, below those that the kernel hands to other sockets at any time.
+_FIRST_PORT = 10_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 200))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_ports, 200):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError(f"No port is free from {_FIRST_PORT} on.")
 
 
 @dataclass
