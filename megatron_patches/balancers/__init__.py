@@ -5,18 +5,24 @@ state = balancer.init(torch.zeros(layers, experts))
 state = balancer.update(state, counts)  # once per optimizer step
 """
 
+from megatron_patches.balancers.adaptive import AdaptiveBalancer
 from megatron_patches.balancers.base import Balancer
 from megatron_patches.balancers.id import IDBalancer
 from megatron_patches.balancers.quantile import QuantileBalancer
+from megatron_patches.balancers.rms import RMSBalancer
 from megatron_patches.balancers.sign import SignBalancer
+from megatron_patches.balancers.smebu import SMEBUBalancer
 from megatron_patches.balancers.static import AuxLossBalancer, FrozenBalancer, NoBalancer
 
 BALANCERS: dict[str, type[Balancer]] = {
     rule.name: rule
     for rule in (
         IDBalancer,
+        AdaptiveBalancer,
         SignBalancer,
         QuantileBalancer,
+        SMEBUBalancer,
+        RMSBalancer,
         AuxLossBalancer,
         FrozenBalancer,
         NoBalancer,
@@ -25,11 +31,14 @@ BALANCERS: dict[str, type[Balancer]] = {
 
 __all__ = [
     "BALANCERS",
+    "AdaptiveBalancer",
     "AuxLossBalancer",
     "Balancer",
     "FrozenBalancer",
     "IDBalancer",
     "NoBalancer",
     "QuantileBalancer",
+    "RMSBalancer",
+    "SMEBUBalancer",
     "SignBalancer",
 ]

@@ -34,7 +34,7 @@ class Balancer:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if not (math.isfinite(value) and value >= 0):
+            if value is not None and not (math.isfinite(value) and value >= 0):
                 raise ValueError(f"{field.name} must be finite and not negative, got {value}")
 
     def init(self, bias_LE: Tensor) -> Any:
@@ -42,19 +42,19 @@ class Balancer:
         return BiasState(bias_LE.detach().to(torch.float32, copy=True))
 
     @torch.no_grad()
-    def update(self, state: Any, counts_LE: Tensor, histogram_LEB: Tensor | None = None) -> Any:
+    def update(self, state: Any, counts_LE: Tensor, evidence: Any = None) -> Any:
         """The state after one optimizer step.
 
         `counts_LE` holds the step's assignments, summed over micro-batches and ranks. A layer that
-        saw no token keeps its state. Only `quantile` reads `histogram_LEB`.
+        saw no token keeps its state. Only `quantile` and `adaptive` need further `evidence`.
         """
         if counts_LE.shape != state.bias.shape:
             raise ValueError(f"counts have shape {list(counts_LE.shape)}, the bias {list(state.bias.shape)}")
         if counts_LE.dtype in (torch.float16, torch.bfloat16):
             raise ValueError(f"{counts_LE.dtype} cannot hold exact counts; count in int64")
-        return select_layers(counts_LE.sum(-1) > 0, self.step(state, counts_LE, histogram_LEB), state)
+        return select_layers(counts_LE.sum(-1) > 0, self.step(state, counts_LE, evidence), state)
 
-    def step(self, state: Any, counts_LE: Tensor, histogram_LEB: Tensor | None) -> Any:
+    def step(self, state: Any, counts_LE: Tensor, evidence: Any) -> Any:
         """The rule itself. What it returns for a layer without tokens is discarded."""
         return state
 

@@ -35,7 +35,7 @@ class IDBalancer(Balancer):
         bias_LE = super().init(bias_LE).bias
         return IDState(bias_LE, torch.zeros_like(bias_LE), bias_LE.new_zeros(bias_LE.shape[:-1]))
 
-    def step(self, state: IDState, counts_LE: Tensor, histogram_LEB: Tensor | None) -> IDState:
+    def step(self, state: IDState, counts_LE: Tensor, evidence: None) -> IDState:
         error_LE = load_error(counts_LE)
         change_LE = error_LE - state.error
         gate_LE = (state.error * change_LE > 0).float()

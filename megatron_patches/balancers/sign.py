@@ -16,5 +16,5 @@ class SignBalancer(Balancer):
 
     rate: float = 1e-3
 
-    def step(self, state: BiasState, counts_LE: Tensor, histogram_LEB: Tensor | None) -> BiasState:
+    def step(self, state: BiasState, counts_LE: Tensor, evidence: None) -> BiasState:
         return BiasState(state.bias + load_error(counts_LE).sign() * self.rate)

@@ -1,6 +1,7 @@
 """Faults of megatron-core 0.21.0, and places where it has no extension point."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -48,6 +49,30 @@ def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) ->
         return original(sharded_state_dict, checkpoint_dir, *args, **kwargs)
 
     return undo
+
+
+def note_training_inputs(loaders: Callable[..., None], arguments: Callable[..., None]) -> Callable[[], None]:
+    """No callback is given the data or the forward step, and `adaptive` calibrates with both.
+
+    `loaders` gets each model chunk's three data loaders, and `arguments` those of Megatron's `train`
+    by name. Returns the function that takes the patches off again.
+    """
+    from megatron.training import training
+
+    originals = {name: getattr(training, name) for name in ("build_train_valid_test_data_loaders", "train")}
+
+    @around(training, "build_train_valid_test_data_loaders")
+    def noting_loaders(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        built = original(*args, **kwargs)
+        loaders(*built)
+        return built
+
+    @around(training, "train", "forward_step_func", "model")
+    def noting_arguments(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        arguments(inspect.signature(original).bind(*args, **kwargs).arguments)
+        return original(*args, **kwargs)
+
+    return functools.partial(vars(training).update, originals)
 
 
 def replace_wandb_writer(writer: Any) -> None:

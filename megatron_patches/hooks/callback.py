@@ -16,13 +16,14 @@ from megatron.training import checkpointing, global_vars, is_last_rank
 from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
-from megatron_patches.balancers import Balancer
+from megatron_patches.balancers import AdaptiveBalancer, Balancer
 from megatron_patches.compat import upstream
 from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.config import Config, build_config
 from megatron_patches.config.schema import default_folder
 from megatron_patches.errors import UserError
 from megatron_patches.hooks import checkpoint, resharding, settings
+from megatron_patches.hooks.calibration import Calibration
 from megatron_patches.hooks.controller import Controller
 from megatron_patches.hooks.handover import Handover
 from megatron_patches.runs.alarms import Alarms
@@ -92,7 +93,9 @@ class BalancerCallback(Callback):
         """The model is built and loaded."""
         self._end_review()
         config, start_step = get_model_config(context.model[0]), context.train_state.iteration
-        self.controller = Controller(context.model, self.config.balancer, config)
+        self.controller = Controller(context.model, self.config.balancer, config, context.optimizer)
+        if isinstance(self.config.balancer, AdaptiveBalancer):
+            self._calibration = Calibration()
         memory = Monitor.fresh_memory(self.controller.state.bias.cpu().numpy())
         self._monitor = Monitor(
             config.moe_router_topk, config.expert_model_parallel_size, self.config.run.window, memory
@@ -113,18 +116,22 @@ class BalancerCallback(Callback):
         config.finalize_model_grads_func = finalize_without_bias_update
         if self.folder is not None:
             self.recorder = self._open_recorder(self.folder, context.train_state.iteration)
+        if isinstance(rule := self.config.balancer_at(1), AdaptiveBalancer):
+            self._calibration.run(self.controller, rule, self.console.say if self.folder else lambda _: None)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self._handover.poll()
         self._began = time.perf_counter()
         step = context.train_state.iteration + 1
-        self.controller.begin_step(detailed=step % self.config.run.signals_every == 0)
+        self.controller.begin_step(
+            self.config.balancer_at(step), detailed=step % self.config.run.signals_every == 0
+        )
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         step, skipped = context.train_state.iteration + 1, bool(context.skipped_iter)
         if not skipped and isinstance(context.grad_norm, float) and not math.isfinite(context.grad_norm):
             raise NotFinite("gradient norm", context.grad_norm, step)
-        sums_RX = self.controller.end_step(None if skipped else self.config.balancer_at(step))
+        sums_RX = self.controller.end_step(skipped)
         if self.recorder is None:
             return
         samples = context.train_state.consumed_train_samples + get_current_global_batch_size()

@@ -13,15 +13,17 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
 
-from megatron_patches.balancers import Balancer, QuantileBalancer
+from megatron_patches.balancers import AdaptiveBalancer, Balancer, QuantileBalancer
 from megatron_patches.balancers.base import select_layers
 from megatron_patches.errors import UserError
+from megatron_patches.hooks.evidence import Collector, Histograms
+from megatron_patches.hooks.steering import Steering
 from megatron_patches.hooks.tap import RouterTap, Switch
 from megatron_patches.runs.metrics import TALLIES
 
 
 class Controller:
-    def __init__(self, chunks: list[nn.Module], balancer: Balancer, config: Any) -> None:
+    def __init__(self, chunks: list[nn.Module], balancer: Balancer, config: Any, optimizer: Any) -> None:
         self.balancer = balancer
         self.experts: int = config.num_moe_experts
         self.device = torch.empty(0, device=torch.cuda.current_device()).device
@@ -46,14 +48,23 @@ class Controller:
         }
         self.rows = [places.index(place) for place in own]
         self._own_rows = torch.tensor(self.rows, dtype=torch.int64, device=self.device)
-        self._biased = [router for router in self.routers if router.expert_bias is not None]
-        biased_rows = [places.index(_place(router)) for router in self._biased]
-        self._biased_rows = torch.tensor(biased_rows, dtype=torch.int64, device=self.device)
+        biased = {
+            row: tap
+            for row, tap in zip(self.rows, self.taps, strict=True)
+            if tap.router.expert_bias is not None
+        }
+        self._biased = [tap.router for tap in biased.values()]
+        self._biased_rows = torch.tensor(list(biased), dtype=torch.int64, device=self.device)
         # Without sequence parallelism, tensor-parallel ranks route the same tokens.
         self._contributes = config.sequence_parallel or all(r.tp_group.rank() == 0 for r in self.routers)
         self._shape = (len(places), self.experts + len(TALLIES))
-        self._bins = balancer.bins if isinstance(balancer, QuantileBalancer) else 0
         self._check_routers()
+        self._evidence = Collector()
+        if isinstance(balancer, QuantileBalancer):
+            routers = dict(zip(biased, self._biased, strict=True))
+            self._evidence = Histograms(routers, self.experts, balancer.bins, self._contributes)
+        elif isinstance(balancer, AdaptiveBalancer):
+            self._evidence = Steering(biased, self.experts, self._contributes, optimizer)
 
         bias_RE = self._with_router_biases(
             torch.full((len(places), self.experts), -torch.inf, device=self.device)
@@ -63,12 +74,10 @@ class Controller:
         self._write_biases()
         self._collected: Tensor | None = None
 
-    def begin_step(self, detailed: bool) -> None:
+    def begin_step(self, rule: Balancer, detailed: bool = False) -> None:
         self.switch.training, self.switch.detailed = True, detailed
-        self._collected = None
-        # Megatron fills these in any forward pass with gradients, also one that a callback ran between steps.
-        if self._bins and self._biased:
-            torch._foreach_zero_([router.qb_histogram for router in self._biased])
+        self._rule, self._collected = rule, None
+        self._evidence.begin_step(rule)
 
     @contextmanager
     def finishing_gradients(self) -> Iterator[None]:
@@ -77,7 +86,7 @@ class Controller:
         A step that is run again replaces the first attempt's counts. Megatron's own bias update is
         kept out: it comes before the optimizer, so it would also act on skipped and repeated steps.
         """
-        self._collected = self._collect(self._bins)
+        self._collected = self._end_attempt()
         frozen = [router.frozen_expert_bias for router in self.routers]
         for router in self.routers:
             router.frozen_expert_bias = True
@@ -87,36 +96,50 @@ class Controller:
             for router, was_frozen in zip(self.routers, frozen, strict=True):
                 router.frozen_expert_bias = was_frozen
 
-    def end_step(self, rule: Balancer | None) -> Tensor:
-        """Reduce, and update by `rule` unless the step was skipped. Returns counts and tallies [R, X]."""
-        flat = self._collect(self._bins) if self._collected is None else self._collected
+    def end_step(self, skipped: bool = False) -> Tensor:
+        """Reduce, and update unless the step was skipped. Returns counts and tallies [R, X]."""
+        flat = self._end_attempt() if self._collected is None else self._collected
         self.switch.training, self.switch.detailed, self._collected = False, False, None
+        sums_RX, table = self._unpack(flat)
+        self._evidence.after_optimizer(table)
         dist.all_reduce(flat)
-        sums_RX, histogram_REB = self._unpack(flat)
-        if rule is not None and self.balancer.biased:
+        if not skipped and self.balancer.biased:
             # The routers' buffers are the truth: a checkpoint or another callback may have set them.
             state = self.state._replace(bias=self._with_router_biases(self.state.bias))
-            updated = rule.update(state, sums_RX[:, : self.experts], histogram_REB)
+            updated = self._rule.update(state, sums_RX[:, : self.experts], self._evidence.read(table))
             self.state = select_layers(
                 sums_RX[:, self.experts + TALLIES.index("frozen")] == 0, updated, state
             )
             self._write_biases()
         return sums_RX
 
+    @contextmanager
+    def calibrating(self, rule: Balancer) -> Iterator[None]:
+        """Around a pass in evaluation mode that moves the bias by `rule`, and leaves no other state."""
+        self.begin_step(rule)
+        self.switch.validating = True
+        yield
+        self.switch.validating = False
+        self.end_step()
+        self.state = self.balancer.init(self.state.bias)
+
     def end_validation(self) -> Tensor:
         """The counts [R, E] since `switch.validating` was set."""
         self.switch.validating = False
-        flat = self._collect(bins=0)
+        flat = self._collect(width=0)
         dist.all_reduce(flat)
         return self._unpack(flat)[0][:, : self.experts]
 
-    def _collect(self, bins: int) -> Tensor:
+    def _end_attempt(self) -> Tensor:
+        flat = self._collect(self._evidence.width)
+        self._evidence.end_attempt(self._unpack(flat)[1])
+        return flat
+
+    def _collect(self, width: int) -> Tensor:
         """This rank's part of the all-reduce: zeros for the routers of other pipeline stages."""
         routers, columns = self._shape
-        flat = torch.zeros(
-            routers * (columns + self.experts * bins // 2), dtype=torch.int64, device=self.device
-        )
-        sums_RX, histogram_REB = self._unpack(flat)
+        flat = torch.zeros(routers * (columns + width), dtype=torch.int64, device=self.device)
+        sums_RX = self._unpack(flat)[0]
         taken = [tap.take() for tap in self.taps]
         if not self.taps or not self._contributes:
             return flat
@@ -131,16 +154,13 @@ class Controller:
                 tallies["frozen"] = 1
             for name, value in tallies.items():
                 sums_RX[row, self.experts + TALLIES.index(name)].fill_(value)
-            if histogram_REB is not None and not tap.router.is_hash_layer:
-                histogram_REB[row].copy_(tap.router.qb_histogram)
         return flat
 
-    def _unpack(self, flat: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The int32 histogram travels two bins to an int64; sums below 2**31 never carry over."""
+    def _unpack(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """Each router's counts and tallies, and its row of the evidence."""
         routers, columns = self._shape
         sums, rest = flat[: routers * columns], flat[routers * columns :]
-        histogram_REB = rest.view(torch.int32).view(routers, self.experts, -1) if len(rest) else None
-        return sums.view(routers, columns), histogram_REB
+        return sums.view(routers, columns), rest.view(routers, len(rest) // routers)
 
     def _with_router_biases(self, bias_RE: Tensor) -> Tensor:
         if not self._biased:
@@ -152,14 +172,12 @@ class Controller:
             return
         own_RE = self.state.bias.index_select(0, self._biased_rows)
         torch._foreach_copy_([router.expert_bias for router in self._biased], own_RE.unbind())
-        if self._bins:
-            bounds = QuantileBalancer.bounds(own_RE).unbind()
-            torch._foreach_copy_([router.qb_bin_bounds for router in self._biased], bounds)
+        self._evidence.biases_changed(own_RE)
 
     def _check_routers(self) -> None:
         for router in self.routers:
             router._maintain_float32_expert_bias()
-            wanted = (self.balancer.biased, bool(self._bins))
+            wanted = (self.balancer.biased, isinstance(self.balancer, QuantileBalancer))
             if (
                 not router.is_hash_layer
                 and (router.expert_bias is not None, router.qb_histogram is not None) != wanted

@@ -35,6 +35,8 @@ class RouterTap:
         self.switch = switch
         self.calls: list[Tensor] = []
         self.tallies: dict[str, Any] = {}
+        #: Called with each counted call's input, mask of real tokens and counts.
+        self.listener: Callable[[Tensor, Tensor | None, Tensor], None] | None = None
         self._logits: Tensor | None = None
         self._drops = self.router.config.moe_expert_capacity_factor is not None
         self.router.register_forward_hook(self._after_router, with_kwargs=True)
@@ -52,7 +54,7 @@ class RouterTap:
         learns = router.training and router.weight.requires_grad
         return bool(router.frozen_expert_bias or router.is_hash_layer or not learns)
 
-    def _is_counting(self) -> bool:
+    def is_counting(self) -> bool:
         return self.switch.validating or (self.switch.training and self.model.training and not in_backward())
 
     def _keeping_logits(self, routing: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,7 +67,7 @@ class RouterTap:
     @torch.no_grad()
     def _after_router(self, router: Any, args: Any, kwargs: Any, output: tuple[Tensor, Tensor]) -> None:
         logits, self._logits = self._logits, None
-        if not self._is_counting():
+        if not self.is_counting():
             return
         padding = args[1] if len(args) > 1 else kwargs.get("padding_mask")
         real_T1 = None if padding is None else ~padding.reshape(-1, 1).bool()
@@ -75,6 +77,8 @@ class RouterTap:
             chosen = self._choose(logits, router.expert_bias)
             self._tally("dropped", weights.gather(1, chosen) == 0, real_T1)
         self.calls.append(self._count(chosen, real_T1))
+        if self.listener is not None:
+            self.listener(args[0], real_T1, self.calls[-1])
         if self.switch.detailed and router.expert_bias is not None:
             unbiased_TK = self._choose(router.gating(args[0]) if logits is None else logits, None)
             if chosen.dtype == torch.bool:
@@ -85,7 +89,7 @@ class RouterTap:
 
     @torch.no_grad()
     def _after_layer(self, layer: nn.Module, args: Any, output: tuple[Tensor, ...]) -> None:
-        if self.switch.detailed and self._is_counting():
+        if self.switch.detailed and self.is_counting():
             magnitude = output[0].abs().mean(dtype=torch.float32).nan_to_num(0, 0)
             self._tally("output_sum", (magnitude.double() / OUTPUT_UNIT).long(), None)
             self.tallies["output_calls"] = self.tallies.get("output_calls", 0) + 1

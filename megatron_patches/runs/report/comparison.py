@@ -18,6 +18,7 @@ from megatron_patches.runs.summary import LAST
 SEED = "megatron.seed"
 COLOURS = {
     "id": "#1565d8",
+    "adaptive": "#111827",
     "sign": "#e0561b",
     "quantile": "#0f9d6e",
     "aux_loss": "#a347ba",

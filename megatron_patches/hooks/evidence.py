@@ -1,0 +1,54 @@
+"""What a rule needs of a step besides its counts. It travels in the step's one all-reduce."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_patches.balancers import Balancer, QuantileBalancer
+
+
+class Collector:
+    """Fills this rank's part of an int64 table [R, width], and reads the sum. Most rules need nothing."""
+
+    width = 0
+
+    def begin_step(self, rule: Balancer) -> None: ...
+
+    def end_attempt(self, table: Tensor) -> None:
+        """The gradients are ready. If the step is run again, this is called again with a new table."""
+
+    def after_optimizer(self, table: Tensor) -> None: ...
+
+    def read(self, table: Tensor) -> Any:
+        """The third argument of the rule's `update`."""
+
+    def biases_changed(self, bias_RE: Tensor) -> None:
+        """With the rows of this rank's biased routers."""
+
+
+class Histograms(Collector):
+    """For `quantile`. Megatron's routers fill the histograms."""
+
+    def __init__(self, routers: dict[int, Any], experts: int, bins: int, contributes: bool) -> None:
+        """`routers` are this rank's biased ones, by their row."""
+        self.routers, self.experts, self.contributes = routers, experts, contributes
+        self.width = experts * bins // 2
+
+    def begin_step(self, rule: Balancer) -> None:
+        # Megatron fills these in any forward pass with gradients, also one that a callback ran between steps.
+        if self.routers:
+            torch._foreach_zero_([router.qb_histogram for router in self.routers.values()])
+
+    def end_attempt(self, table: Tensor) -> None:
+        histogram_REB = self.read(table)
+        for row, router in self.routers.items() if self.contributes else ():
+            histogram_REB[row].copy_(router.qb_histogram)
+
+    def read(self, table: Tensor) -> Tensor:
+        """The int32 histogram travels two bins to an int64; sums below 2**31 never carry over."""
+        return table.view(torch.int32).view(len(table), self.experts, -1)
+
+    def biases_changed(self, bias_RE: Tensor) -> None:
+        bounds = QuantileBalancer.bounds(bias_RE).unbind()
+        torch._foreach_copy_([router.qb_bin_bounds for router in self.routers.values()], bounds)

@@ -1,0 +1,173 @@
+"""For `adaptive`: move the biases between micro-batches, and collect the rule's evidence.
+
+After each forward pass of a model chunk, the ranks that share its layers start one all-reduce. The
+next forward pass waits for it, so it runs beside the backward pass between the two.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from megatron_patches.balancers import AdaptiveBalancer, Balancer
+from megatron_patches.balancers.adaptive import Evidence, Survey
+from megatron_patches.hooks.evidence import Collector
+from megatron_patches.hooks.tap import RouterTap, in_backward
+from megatron_patches.hooks.weights import WeightShares
+
+#: One token in this many along each sequence is surveyed.
+STRIDE = 16
+#: Floats travel as multiples of this, so that every rank gets the same sum in any order.
+RESOLUTION = 2.0**-30
+_SURVEY = len(Survey._fields)
+
+
+class Steering(Collector):
+    """A row of the table holds a router's offset, its push and its survey."""
+
+    def __init__(self, taps: dict[int, RouterTap], experts: int, contributes: bool, optimizer: Any) -> None:
+        """`taps` are those of this rank's biased routers, by their row."""
+        self.experts, self.width = experts, 2 * experts + _SURVEY
+        self.shares = WeightShares(optimizer)
+        models = {tap.model: None for tap in taps.values()}
+        self.chunks = [
+            Chunk(model, {row: tap for row, tap in taps.items() if tap.model is model}, contributes)
+            for model in models
+        ]
+        self._before: dict[Chunk, tuple[Tensor, Tensor]] = {}
+
+    def begin_step(self, rule: Balancer) -> None:
+        assert isinstance(rule, AdaptiveBalancer)
+        for chunk in self.chunks:
+            chunk.rule = rule
+
+    def end_attempt(self, table: Tensor) -> None:
+        for chunk in self.chunks:
+            offset_RE, survey_R3, input_RH = chunk.finish()
+            self._before[chunk] = input_RH, self.shares.logits(chunk.routers, input_RH)
+            if chunk.group.rank() == 0:
+                row = torch.cat((offset_RE, torch.zeros_like(offset_RE), survey_R3), dim=1)
+                table.index_copy_(0, chunk.rows, _to_integers(row))
+
+    def after_optimizer(self, table: Tensor) -> None:
+        for chunk, (input_RH, before_RE) in self._before.items():
+            chunk.finish()  # in case another callback has run the model since
+            push_RE = self.shares.logits(chunk.routers, input_RH) - before_RE
+            table[:, self.experts : -_SURVEY].index_copy_(0, chunk.rows, _to_integers(push_RE))
+
+    def read(self, table: Tensor) -> Evidence:
+        offset_RE, push_RE, survey_R3 = _to_floats(table).split((self.experts, self.experts, _SURVEY), dim=1)
+        return Evidence(Survey(*survey_R3.T), offset_RE, push_RE)
+
+
+class Chunk:
+    """The R biased routers of one model chunk. A row of sums holds counts, a survey and summed inputs."""
+
+    rule: AdaptiveBalancer
+
+    def __init__(self, model: nn.Module, taps: dict[int, RouterTap], contributes: bool) -> None:
+        self.taps, self.contributes = list(taps.values()), contributes
+        self.routers = [tap.router for tap in self.taps]
+        self.group, device = self.routers[0].tp_dp_cp_group, self.routers[0].weight.device
+        self.rows = torch.tensor(list(taps), device=device)
+        experts, hidden = self.routers[0].weight.shape
+        self._columns = (experts, _SURVEY, hidden)
+        self._zeros_RX = torch.zeros(len(taps), sum(self._columns), dtype=torch.int64, device=device)
+        self._start_RE: Tensor | None = None
+        self._pending: tuple[Any, Tensor] | None = None
+        self._reset()
+        for index, tap in enumerate(self.taps):
+            tap.listener = functools.partial(self._note, index)
+        unwrap_model(model).register_forward_pre_hook(self._before_forward)
+        unwrap_model(model).register_forward_hook(self._after_forward)
+
+    def finish(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Put the step's first bias back. Returns the mean offset, the survey and the mean input."""
+        self._receive()
+        if self._start_RE is not None:
+            self._write(self._start_RE)
+        counts_RE, survey_R3, input_RH = self._sums_RX.split(self._columns, dim=1)
+        survey_R3 = _to_floats(survey_R3)
+        offset_RE = self._applied_RE / counts_RE.sum(1, keepdim=True).clamp(min=1)
+        self._reset()
+        return offset_RE, survey_R3, _to_floats(input_RH) / survey_R3[:, :1].clamp(min=1)
+
+    def _reset(self) -> None:
+        self._start_RE, self._sums_RX = None, self._zeros_RX
+        self._offset_RE = self._applied_RE = self._zeros_RX[:, : self._columns[0]].float()
+        self._seen: list[list[tuple[Tensor, Tensor]]] | None = None
+
+    def _is_in_a_step(self) -> bool:
+        return self.taps[0].switch.training and self.taps[0].is_counting() and not in_backward()
+
+    @torch.no_grad()
+    def _before_forward(self, *_: Any) -> None:
+        if not self._is_in_a_step():
+            return
+        if self._start_RE is None:
+            self._start_RE = torch.stack([router.expert_bias for router in self.routers])
+        self._receive()
+        self._write(self._start_RE + self._offset_RE)
+        self._seen = [[] for _ in self.taps]
+
+    def _note(self, index: int, x_SBH: Tensor, real_T1: Tensor | None, counts_E: Tensor) -> None:
+        """Counting from a sequence's end picks the same tokens however the sequence is split."""
+        if self._seen is None or not self.contributes:
+            return
+        router, picked = self.routers[index], slice((len(x_SBH) - 1) % STRIDE, None, STRIDE)
+        x_TH = x_SBH[picked].flatten(0, -2)
+        terms_T3 = self.rule.survey(router.gating(x_TH).float().sigmoid(), router.expert_bias, router.topk)
+        terms_TX = torch.cat((terms_T3, x_TH), dim=1)
+        if real_T1 is not None:
+            terms_TX = terms_TX.where(real_T1.view(len(x_SBH), -1)[picked].reshape(-1, 1), 0)
+        self._seen[index].append((counts_E, terms_TX.sum(0)))
+
+    def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
+        if self._seen is None or self._start_RE is None:
+            return
+        seen, self._seen = self._seen, None
+        idle = self._zeros_RX[0, : self._columns[0]], self._zeros_RX[0, self._columns[0] :].float()
+        sums = [
+            [functools.reduce(torch.add, part) for part in zip(*calls or [idle], strict=True)]
+            for calls in seen
+        ]
+        counts_RE, floats_RX = map(torch.stack, zip(*sums, strict=True))
+        sums_RX = torch.cat((counts_RE, _to_integers(floats_RX)), dim=1)
+        self._pending = dist.all_reduce(sums_RX, group=self.group, async_op=True), sums_RX
+        # A recomputed forward pass must see this bias, whichever micro-batches a pipeline has begun since.
+        bias_RE = self._start_RE + self._offset_RE
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(lambda _: self._write(bias_RE))
+
+    def _receive(self) -> None:
+        if self._pending is None:
+            return
+        (work, sums_RX), self._pending = self._pending, None
+        work.wait()
+        counts_RE = sums_RX[:, : self._columns[0]]
+        self._sums_RX = self._sums_RX + sums_RX
+        self._applied_RE = self._applied_RE + self._offset_RE * counts_RE.sum(1, keepdim=True)
+        survey = Survey(*_to_floats(self._sums_RX.split(self._columns, dim=1)[1]).T)
+        nudge_RE = self.rule.nudge(counts_RE, survey, get_num_microbatches())
+        for nudge_E, tap in zip(nudge_RE, self.taps, strict=True):
+            if tap.is_frozen():
+                nudge_E.zero_()
+        self._offset_RE = self._offset_RE + nudge_RE
+
+    def _write(self, bias_RE: Tensor) -> None:
+        torch._foreach_copy_([router.expert_bias for router in self.routers], bias_RE.unbind())
+
+
+def _to_integers(values: Tensor) -> Tensor:
+    """A value that is not finite comes from a step that is skipped or refused."""
+    return (values.nan_to_num(0, 0, 0) / RESOLUTION).round().long()
+
+
+def _to_floats(values: Tensor) -> Tensor:
+    return values.float() * RESOLUTION
