@@ -107,7 +107,7 @@ def replay_balancing(context, args):
     calls = [(tap, tap.router.forward(x)) for tap in balancing.controller.taps]
     for _, (_, chosen) in calls:
         sort_assignments(chosen, args.num_experts)  # the experts need it in any case
-    seconds, syncs = [], set()
+    seconds, syncs, steered = [], set(), getattr(balancing.controller._evidence, "chunks", [])
     for _ in range(20):
         torch.cuda.synchronize()
         began = time.perf_counter()
@@ -115,8 +115,13 @@ def replay_balancing(context, args):
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             balancing.on_train_step_start(context)
-            for tap, output in calls * (args.global_batch_size // args.micro_batch_size):
-                tap._after_router(tap.router, (x,), {}, output)
+            for _ in range(args.global_batch_size // args.micro_batch_size):
+                for chunk in steered:
+                    chunk._before_forward()
+                for tap, output in calls:
+                    tap._after_router(tap.router, (x,), {}, output)
+                for chunk in steered:
+                    chunk._after_forward(None, None, None)
             with balancing.controller.finishing_gradients():
                 pass
             balancing.on_train_step_end(context)
@@ -164,9 +169,9 @@ def main():
         compare(" ".join(options.words), options.words)
     if options.slice:
         compare("Four layers and MTP of Small, 768 experts, SGD", SLICE)
-    if options.balancer:
-        result = timed_run(FULL_DEPTH, "--balancer")
-        print(f"All 21 layers of Small with narrow experts: {describe(result)}")
+    for balancer in (["balancer=id"], ["balancer=adaptive", "balancer.calibration=0"]) * options.balancer:
+        result = timed_run([*FULL_DEPTH, *balancer], "--balancer")
+        print(f"All 21 layers of Small with narrow experts, {balancer[0]}: {describe(result)}")
         share = result["balancing"] / result["seconds"]
         print(f"Balancing and metrics: {1e3 * result['balancing']:.2f} ms ({share:.2%} of a step)")
         if result["syncs"]:

@@ -137,6 +137,30 @@ def demo(out: Annotated[Path, Option(help="Where the runs and the report go.")] 
     run_demo(out)
 
 
+@app.command()
+def study(
+    config: Annotated[
+        str | None, Argument(help="A YAML file or a preset.  [default: study; with a GPU, study-large]")
+    ] = None,
+    overrides: Overrides = None,
+    out: Annotated[Path, Option(help="Where the runs and the results go.")] = Path("runs/study"),
+    seeds: Annotated[int, Option(min=1, max=100, help="Runs of each arm.")] = 3,
+    only: Annotated[
+        list[str] | None, Option(help="Train only SCENARIO, ARM or SCENARIO/ARM. Can be repeated.")
+    ] = None,
+    other: Annotated[
+        Path | None,
+        Option(help="Text or prepared data for continued pretraining.  [default: torch's C++ headers]"),
+    ] = None,
+    jobs: Annotated[int | None, Option(min=1, help="Runs at a time.  [default: one a core]")] = None,
+) -> None:
+    """Compare all balancers over scenarios and seeds. The same command resumes."""
+    from megatron_patches.study import run_study
+
+    words = ([config] if config else []) + (overrides or [])
+    run_study(words, out, seeds, only or [], other, jobs)
+
+
 def main() -> None:
     try:
         app(prog_name="idbal")

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -14,8 +15,11 @@ from megatron_patches.balancers import (
     FrozenBalancer,
     IDBalancer,
     QuantileBalancer,
+    RMSBalancer,
     SignBalancer,
+    SMEBUBalancer,
 )
+from megatron_patches.balancers.adaptive import Evidence, Survey
 from tests.support.ranks import on_ranks
 
 histories = arrays(
@@ -67,6 +71,26 @@ def test_sign_is_exact_where_float32_is_not():
     mean = 2**26
     (bias,) = biases(SignBalancer(), [[[mean + 1, mean, mean - 1]]])
     np.testing.assert_array_equal(bias, np.float32([[-1e-3, 0, 1e-3]]))
+
+
+@given(histories)
+def test_smebu_equals_its_equations_one_expert_at_a_time(steps):
+    *_, bias = biases(SMEBUBalancer(), steps)
+    for layer, history in enumerate(steps.transpose(1, 0, 2).tolist()):
+        b, momentum = np.zeros((2, len(history[0])))
+        for counts in filter(any, history):
+            mean = sum(counts) / len(counts)
+            moves = [5e-4 * math.tanh(2 * (mean - n) / mean) for n in counts]
+            for j, move in enumerate(moves):
+                momentum[j] = 0.5 * momentum[j] + 0.5 * (move - sum(moves) / len(moves))
+                b[j] += momentum[j]
+        np.testing.assert_allclose(bias[layer], b, atol=1e-8)
+
+
+def test_rms_takes_a_step_as_long_as_signs_and_none_when_the_load_is_even():
+    uneven, even = biases(RMSBalancer(), [[[5, 1, 1, 1]], [[2, 2, 2, 2]]])
+    np.testing.assert_allclose(uneven[0], np.array([-3, 1, 1, 1]) / math.sqrt(3) * 1e-3, atol=1e-9)
+    np.testing.assert_array_equal(even, uneven)
 
 
 def scores_and_bias(tokens, experts):
@@ -141,7 +165,9 @@ def test_updates_are_pure_fp32_and_leave_a_layer_without_tokens_alone(name):
     histogram[0, :, 500] = 8
     state = balancer.init(start.double())
     before = [field.clone() for field in state]
-    updated = balancer.update(state, counts, histogram)
+    survey = Survey(*torch.tensor([[8.0, 0], [0.1, 0], [60, 0]]))
+    evidence = {"quantile": histogram, "adaptive": Evidence(survey, 0 * start, 0 * start + 1)}
+    updated = balancer.update(state, counts, evidence.get(name))
     for old, kept, new in zip(before, state, updated, strict=True):
         assert torch.equal(old, kept) and torch.equal(old[1], new[1])
         assert new.dtype == torch.float32 and new.isfinite().all()

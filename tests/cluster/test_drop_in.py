@@ -8,12 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_patches import load_run
 from megatron_patches.errors import UserError
 from megatron_patches.train.wrap import split_words
 from tests.cluster.stock_models import DEEPSEEK, MIXTRAL, SCRIPT, TOKENS_A_STEP, TOP_K
 from tests.support.ranks import on_ranks
+from tests.support.routing import Tape, assert_adaptive_replays
+from tests.support.training import as_callback
 
 GAIN = 0.05  # large enough for the bias to change choices within four steps
 SETTINGS = ["device=cpu", f"balancer.ki={GAIN}", f"balancer.kd={GAIN}", "run.loads_every=1"]
@@ -102,6 +105,40 @@ def test_callback_replays_and_a_resumed_wrap_is_the_same_run(tmp_path, model, la
     assert "iteration        4/       4" in outcome.output  # Megatron's own log stays on the console
     assert (tmp_path / "wrap/finished").exists()
     assert_same_run(tmp_path / "wrap", tmp_path / "callback")
+
+
+class WithLinearBias(Tape):
+    """Gives each router a learning bias in its logits, which needs Transformer Engine in a whole model."""
+
+    def on_train_start(self, context):
+        super().on_train_start(context)
+        for router in self.routers:
+            router.bias = torch.nn.Parameter(torch.zeros(router.num_experts), requires_grad=False)
+        register_optimizer_step_post_hook(self.learn)
+
+    def learn(self, *_):
+        for router in self.routers:
+            router.bias += 0.1 * torch.randn_like(router.bias)
+
+
+def with_adaptive(folder, *flags):
+    from megatron_patches.train.hardware import Hardware, adapt_megatron
+
+    adapt_megatron(Hardware())
+    from megatron_patches.hooks import BalancerCallback
+    from tests.cluster import pretrain_gpt
+
+    sys.argv[1:], tape = flags, WithLinearBias()
+    pretrain_gpt.main([BalancerCallback("adaptive", run_dir=folder, loads_every=1), as_callback(tape)])
+    return tape.result
+
+
+@pytest.mark.parametrize(("model", "groups"), [(MIXTRAL, 1), (DEEPSEEK, 4)], ids=["mixtral", "deepseek"])
+def test_adaptive_calibrates_and_replays_in_another_script(tmp_path, model, groups):
+    flags = [*model, "--lr=1e-2", "--recompute-granularity=selective", "--recompute-modules=moe"]
+    tapes = on_ranks(with_adaptive, tmp_path, *flags).ok().results
+    assert tapes[0][1, 0][0][1].any()
+    assert_adaptive_replays(load_run(tmp_path), tapes, TOP_K, lambda scores: choose(scores, groups))
 
 
 def test_wrap_under_torchrun_with_expert_parallelism(tmp_path):

@@ -1,4 +1,4 @@
-"""The paper's rules in float64, written from its equations. They share no code with the package."""
+"""The rules in float64, written from their equations. They share no code with the package."""
 
 import numpy as np
 import torch
@@ -68,3 +68,42 @@ def assert_same_checkpoint(folder, other, step):
     ours, theirs = (saved_tensors(checkpoint(run, step)) for run in (folder, other))
     assert ours.keys() == theirs.keys()
     assert [key for key in ours if "bucket_idx" not in key and not torch.equal(ours[key], theirs[key])] == []
+
+
+def sigmoid(logits):
+    return 1 / (1 + np.exp(-logits))
+
+
+class Adaptive:
+    """One router under the rule of docs/method.md, token by token."""
+
+    def __init__(self, bias_E, topk):
+        self.bias, self.topk = np.array(bias_E, float), topk
+        self.trend, self.shift, self.rate = 0.0, np.zeros(len(bias_E)), 0.7
+
+    def step(self, micro_batches, logits_before, logits_after, choose=None):
+        """Each micro-batch is [sequence, batch, hidden]. Returns the bias that each used, and the counts."""
+        offset, used, counts, sampled, tops = np.zeros(len(self.bias)), [], [], [], []
+        for x_SBH in micro_batches:
+            used.append(self.bias + offset)
+            keys_SBE = sigmoid(logits_before(x_SBH)) + used[-1]
+            keys_TE = keys_SBE.reshape(-1, len(offset))
+            chosen = choose(keys_TE) if choose else np.argsort(keys_TE)[:, -self.topk :]
+            counts.append(np.bincount(chosen.ravel(), minlength=len(offset)))
+            sampled += list(x_SBH[::-16].reshape(-1, x_SBH.shape[-1]))
+            tops += list(np.sort(keys_SBE[::-16].reshape(-1, len(offset)))[:, ::-1])
+            unit = self.topk * np.mean([top[self.topk - 1] - top[self.topk] for top in tops])
+            error = 1 - counts[-1] / counts[-1].mean()
+            offset = offset + unit * np.maximum(1.5 / (len(micro_batches) + 1) * error, -4)
+        total = np.sum(counts, axis=0)
+        shift = np.mean(used, axis=0) - self.bias + unit * np.maximum(1 - total / total.mean(), -4)
+        shift -= shift.mean()
+        agreement = shift @ self.shift / (np.linalg.norm(shift) * np.linalg.norm(self.shift) or 1)
+        self.rate, self.shift = np.clip(self.rate * np.exp(agreement), 0.15, 1), shift
+        self.trend = 0.9 * self.trend + self.rate**2 / (2 * (2 - self.rate)) * shift
+        score = np.clip(np.mean([top[self.topk - 1] for top in tops]) - self.bias, 0, 1)
+        mean_input = np.mean(sampled, axis=0)
+        push = logits_after(mean_input) - logits_before(mean_input)
+        move = self.rate * shift + self.trend - score * (1 - score) * push
+        self.bias = self.bias + move - move.mean()
+        return used, total

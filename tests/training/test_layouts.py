@@ -10,20 +10,23 @@ from tests.training.nano import train
 
 INTERLEAVED = (PP, "megatron.num_layers_per_virtual_pipeline_stage=1")
 SHARDED = "megatron.use_distributed_optimizer=true"
+OVERLAP = ("megatron.overlap_grad_reduce=true", "megatron.overlap_param_gather=true")
 FULL, SELECTIVE = "megatron.recompute_granularity=full", "megatron.recompute_granularity=selective"
 #: The ranks, the settings, and the balancers that `make test` covers. `make test-matrix` runs the others.
 LAYOUTS = {
     "dp": (2, [], "id aux_loss"),
     "ep": (2, [EP], "id quantile"),
-    "tp": (2, [TP], "id quantile"),
+    "tp": (2, [TP], "id quantile adaptive"),
     "pp": (2, [PP], "id sign"),
     "interleaved": (2, INTERLEAVED, "id quantile"),
     "cp": (2, [CP], "id"),
     "tp-sliced-experts": (2, [TP, "megatron.expert_tensor_parallel_size=2"], "id"),
     "ep-stock-kernels": (2, [EP, "kernels=megatron"], "id"),
     "tp-pp": (4, [TP, PP], "id"),
-    "cp-ep-dp": (4, [CP, EP, SHARDED], "quantile"),
-    "interleaved-ep": (4, [*INTERLEAVED, EP, FULL], "id"),
+    "cp-ep-dp": (4, [CP, EP, SHARDED], "quantile adaptive"),
+    "interleaved-ep": (4, [*INTERLEAVED, EP, FULL], "id adaptive"),
+    "pp-recompute-moe": (2, [PP, SELECTIVE, "megatron.recompute_modules=moe"], "adaptive"),
+    "tp-overlap": (4, [TP, SHARDED, *OVERLAP], "adaptive"),
     "tp-cp-ep": (4, [TP, CP, EP], ""),
     "pp-cp": (4, [PP, CP], ""),
     "one-micro-batch": (1, ["megatron.micro_batch_size=8"], "id quantile"),
@@ -42,9 +45,9 @@ DEEP = ("megatron.num_layers=4", "megatron.global_batch_size=8")
 CASES = [
     pytest.param(name, balancer, marks=[] if balancer in quick.split() else pytest.mark.matrix)
     for name, (_, _, quick) in LAYOUTS.items()
-    for balancer in oracles.BALANCERS
-    # The auxiliary loss is a sum over micro-batches, so it depends on their size by definition.
-    if not (balancer == "aux_loss" and "micro-batch" in name)
+    for balancer in (*oracles.BALANCERS, "adaptive")
+    # These two depend on the number of micro-batches by definition.
+    if not (balancer in ("aux_loss", "adaptive") and "micro-batch" in name)
 ]
 SHORT = (
     *DEEP,
@@ -78,11 +81,17 @@ def assert_ranks_hold_the_logged_biases(outcome, run, balancer):
 def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, layout, balancer):
     ranks, flags, _ = LAYOUTS[layout]
     common = (*SHORT, f"balancer={balancer}", f"megatron.pretrained_checkpoint={shared(*DEEP)}")
+    tokens = 256
+    if balancer == "adaptive":
+        # Four micro-batches in every layout, in pieces of sequences that hold whole strides of the survey.
+        common, tokens = (*common, "megatron.seq_length=64"), 512
+        replicas = ranks // 2 ** sum(kind in flags for kind in (TP, PP, CP))
+        flags = [*flags, f"megatron.micro_batch_size={2 // replicas}"]
     outcome = train(tmp_path, *common, *flags, ranks=ranks, probe=Biases()).ok()
     run, one = load_run(tmp_path), load_run(shared(*common))
 
     assert run.router_names == ["layer 1", "layer 2", "layer 3", "layer 4", "MTP 1"]
-    assert run.steps.tolist() == [1, 2, 3] and (run.counts.sum(-1) == 256 * 3).all()
+    assert run.steps.tolist() == [1, 2, 3] and (run.counts.sum(-1) == tokens * 3).all()
     np.testing.assert_array_equal(run.counts[0], one.counts[0])
     np.testing.assert_allclose(run.lm_loss, one.lm_loss, rtol=1e-5)
     np.testing.assert_allclose(run.grad_norm, one.grad_norm, rtol=1e-3)
@@ -90,7 +99,10 @@ def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, layout, balance
     # Rounding may flip a tie: one assignment in a router's step, which moves its bias a little.
     flips = np.abs(run.counts - one.counts).sum(-1) // 2
     assert flips.max() <= 1
-    np.testing.assert_allclose(run.bias, one.bias, atol=2e-3 if flips.any() or balancer == "quantile" else 0)
+    exact = 1e-5 if balancer == "adaptive" else 0  # it also sums floats
+    np.testing.assert_allclose(
+        run.bias, one.bias, atol=2e-3 if flips.any() or balancer == "quantile" else exact
+    )
     assert_ranks_hold_the_logged_biases(outcome, run, balancer)
 
 

@@ -40,7 +40,7 @@ def assert_resumes_exactly(shared, copy, *flags, ranks=1):
     oracles.assert_same_checkpoint(folder, unbroken, 4)
 
 
-@pytest.mark.parametrize("balancer", oracles.BALANCERS)
+@pytest.mark.parametrize("balancer", [*oracles.BALANCERS, "smebu", pytest.param("rms", marks=matrix)])
 def test_resume_is_bit_exact_with_the_distributed_optimizer(shared, copy, balancer):
     assert_resumes_exactly(shared, copy, f"balancer={balancer}", SHARDED)
 
@@ -52,6 +52,8 @@ def test_resume_is_bit_exact_with_the_distributed_optimizer(shared, copy, balanc
         (1, [BF16, "megatron.hidden_dropout=0.1", "architecture=qwen3-next"]),
         (2, [BF16, SHARDED, EP, *OVERLAP]),
         (2, [PP, "balancer=quantile", "balancer.rho=0.5", SHARDED, RESHARDABLE]),
+        (2, ["balancer=adaptive", "megatron.micro_batch_size=1", BF16, SHARDED, EP, *OVERLAP]),
+        pytest.param(2, ["balancer=adaptive", PP, "megatron.recompute_granularity=full"], marks=matrix),
         pytest.param(2, [TP, SHARDED], marks=matrix),
         pytest.param(2, [CP, BF16], marks=matrix),
         pytest.param(
@@ -60,7 +62,17 @@ def test_resume_is_bit_exact_with_the_distributed_optimizer(shared, copy, balanc
             marks=matrix,
         ),
     ],
-    ids=["plain", "bf16-dropout", "bf16-ep", "pp-quantile", "tp", "cp", "interleaved"],
+    ids=[
+        "plain",
+        "bf16-dropout",
+        "bf16-ep",
+        "pp-quantile",
+        "adaptive",
+        "pp-adaptive",
+        "tp",
+        "cp",
+        "interleaved",
+    ],
 )
 def test_resume_is_bit_exact(shared, copy, ranks, flags):
     assert_resumes_exactly(shared, copy, *flags, ranks=ranks)

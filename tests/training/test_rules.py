@@ -126,6 +126,12 @@ def test_balancing_costs_one_all_reduce_a_step(watched, balancer):
             assert not [name for _, name in calls if re.search("expert_bias|qb_|quantile", name)]
 
 
+def test_adaptive_adds_one_all_reduce_a_micro_batch(watched):
+    for rank in watched("adaptive")[3]:
+        calls = [name for file, name in rank["reductions"][2] if "megatron_patches" in file]
+        assert calls == ["_after_forward", "_after_forward", "end_step"]
+
+
 def test_maxvio_agrees_with_megatrons_routing_balance_metric(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     flags = (
@@ -171,7 +177,11 @@ class UnderSyncWatch:
             self.stack.close()
 
 
-@pytest.mark.parametrize("flags", [["balancer=quantile"], ["megatron.moe_expert_capacity_factor=1"]], ids=str)
+@pytest.mark.parametrize(
+    "flags",
+    [["balancer=quantile"], ["balancer=adaptive"], ["megatron.moe_expert_capacity_factor=1"]],
+    ids=str,
+)
 def test_the_hooks_never_wait_for_the_device(tmp_path, flags):
     (seen,) = train(tmp_path, *flags, "megatron.train_iters=2", probe=UnderSyncWatch()).ok().results
     assert seen["ours"] > 100 and seen["waiting"] == []

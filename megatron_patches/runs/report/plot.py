@@ -1,6 +1,7 @@
 """The MaxVio curves as an image."""
 
 import io
+from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
@@ -29,8 +30,16 @@ def render_plot(comparison: Comparison, format: str) -> bytes:
             lines.append(line)
             floor = curves(setting, FLOOR)["model"]
             (floor_line,) = axes.plot(floor.steps, floor.middle, color=GREY, lw=1, linestyle="--")
+    style_panels(panels, [MAXVIO.title, WORST.title])
+    names = [setting.name for setting in comparison.settings] + ["sampling floor"]
+    return save_figure(figure, [*lines, floor_line], names, format)
+
+
+def style_panels(panels: Any, titles: list[str]) -> None:
+    """Panels over steps that share one logarithmic axis."""
+    for axes, title in zip(panels, titles, strict=True):
         axes.set(yscale="log", xlabel="step", xmargin=0)
-        axes.set_title(chart.title, loc="left", fontsize=11)
+        axes.set_title(title, loc="left", fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(color="#e6e9ee")
         axes.set_axisbelow(True)
@@ -38,8 +47,11 @@ def render_plot(comparison: Comparison, format: str) -> bytes:
     panels[0].yaxis.set_major_locator(LogLocator(subs=(1, 3) if high > 30 * low else (1, 2, 3, 5, 7)))
     panels[0].yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     panels[0].yaxis.set_minor_formatter(NullFormatter())
-    names = [setting.name for setting in comparison.settings] + ["sampling floor"]
-    legend = figure.legend([*lines, floor_line], names, loc="outside lower center", ncols=5, frameon=False)
+
+
+def save_figure(figure: Figure, lines: list[Any], names: list[str], format: str) -> bytes:
+    """With a legend below the panels."""
+    legend = figure.legend(lines, names, loc="outside lower center", ncols=6, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     image = io.BytesIO()

@@ -1,0 +1,177 @@
+"""Check the request, train what is missing, and write the results."""
+
+import json
+import os
+import shutil
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megatron_patches.balancers import IDBalancer
+from megatron_patches.config import Config, load_config
+from megatron_patches.config.reader import apply_overrides, canonical
+from megatron_patches.data.prepare import MANIFEST_FILE, prepare, read_manifest
+from megatron_patches.data.selection import Selection, select_data
+from megatron_patches.errors import UserError, unknown
+from megatron_patches.pool import Training, train_all
+from megatron_patches.runs.report.comparison import Comparison
+from megatron_patches.runs.report.page import render_page
+from megatron_patches.runs.report.table import Table
+from megatron_patches.runs.store import load_run, write_atomically
+from megatron_patches.study import report
+from megatron_patches.study.design import CONTINUED, PRETRAINED_BY, STANDARD, Arms, design
+from megatron_patches.study.results import Results, Runs
+
+FORMAT = 1
+INFO_FILE, OTHER_DATA = "study.json", "other-data"
+
+#: A training by its scenario, arm and seed.
+Trainings = dict[tuple[str, str, int], Training]
+
+
+def run_study(
+    words: list[str], out: Path, seeds: int, only: list[str], other: Path | None, jobs: int | None
+) -> None:
+    """`words` are a config, if any, and its overrides. The results include the arms of earlier calls."""
+    if not words or ("=" in words[0] and not Path(words[0]).is_file()):
+        words = ["study-large" if _gpus(load_config("study", words)) else "study", *words]
+    config = load_config(words[0], words[1:])
+    _refuse_own_settings(config, words[1:])
+    scenarios = design(config)
+    wanted = _select(scenarios, only)
+    data = select_data(config.data, print)
+    continues = any(scenario == CONTINUED for scenario, _ in wanted)
+    texts = _other_texts(other, data) if continues else []
+
+    _claim(out, config, data, other)
+    other_data = other if other and not texts else out / OTHER_DATA
+    if texts and not (other_data / MANIFEST_FILE).exists():
+        assert data.tokenizer_file is not None
+        print(f"Preparing the text for continued pretraining in {other_data}", flush=True)
+        prepare(texts, other_data, str(data.tokenizer_file.parent))
+    trainings = _trainings(words, scenarios, seeds, out, other_data)
+    train_all([t for key, t in trainings.items() if key[:2] in wanted], jobs, _gpus(config))
+    _write_results(trainings, scenarios, out)
+
+
+def _gpus(config: Config) -> list[str]:
+    count = 0 if config.device == "cpu" else torch.cuda.device_count()
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+
+
+def _refuse_own_settings(config: Config, overrides: list[str]) -> None:
+    typed = apply_overrides({}, overrides)
+    for name, is_set, instead in (
+        ("balancer", "balancer" in typed or config.schedule or config.balancer != IDBalancer(), "--only"),
+        ("run.dir", "dir" in (typed.get("run") or {}), "--out"),
+        ("megatron.seed", config.megatron.get("seed") is not None, "--seeds"),
+    ):
+        if is_set:
+            raise UserError(f"The study sets {name} for each of its runs. Remove it, and use {instead}.")
+
+
+def _select(scenarios: dict[str, Arms], only: list[str]) -> set[tuple[str, str]]:
+    every = [(scenario, arm) for scenario, arms in scenarios.items() for arm in arms]
+    names = {pair: (*pair, "/".join(pair)) for pair in every}
+    wanted = set() if only else set(every)
+    for word in only:
+        if not (found := {pair for pair in every if canonical(word) in map(canonical, names[pair])}):
+            raise unknown("scenario or arm", word, dict.fromkeys(name for pair in every for name in pair))
+        wanted |= found
+    return wanted | ({(STANDARD, PRETRAINED_BY)} if any(pair[0] == CONTINUED for pair in wanted) else set())
+
+
+def _other_texts(other: Path | None, data: Selection) -> list[Path]:
+    """What has to be prepared for continued pretraining; nothing if `other` is prepared already."""
+    if data.tokenizer is None:
+        raise UserError(
+            "Continued pretraining needs the tokenizer, so `data` must come from `idbal prepare`."
+        )
+    if other is None:  # another domain that every installation has; `ops` is generated
+        include = Path(torch.__file__).parent / "include"
+        headers = (path for part in ("ATen", "c10", "torch") for path in (include / part).rglob("*.h"))
+        return sorted(path for path in headers if path.parent.name != "ops")
+    if not other.exists():
+        raise UserError(f"--other {other} does not exist.")
+    if not (other / MANIFEST_FILE).is_file():
+        return [other]
+    if read_manifest(other)["tokenizer"] != data.tokenizer:
+        raise UserError(
+            f"{other} has another tokenizer than the study's data. Give --other its text instead."
+        )
+    return []
+
+
+def _claim(out: Path, config: Config, data: Selection, other: Path | None) -> None:
+    """Finished runs are never started again, so nothing else would notice that they had other settings."""
+    settings = {f"megatron.{name}": _as_number(value) for name, value in config.megatron.items()}
+    settings |= {
+        "data": data.fingerprint,
+        "architecture": config.architecture,
+        "run.window": config.run.window,
+    }
+    settings["--other"] = other and str(other.resolve())
+    path = out / INFO_FILE
+    if path.exists():
+        try:
+            version, saved = itemgetter("format", "settings")(json.loads(path.read_bytes()))
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{path} is damaged or is not ours.") from None
+        if version != FORMAT:
+            raise UserError(f"{out} has format {version}; this release reads format {FORMAT}. Upgrade it.")
+        if changed := [key for key in settings | saved if settings.get(key) != saved.get(key)]:
+            if any(out.glob("*/*/*/steps.bin")):
+                raise UserError(
+                    f"{out} holds a study with another {', '.join(changed)}. Choose another --out."
+                )
+            shutil.rmtree(out / OTHER_DATA, ignore_errors=True)  # its first run was refused
+    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists, and holds no study. Choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, json.dumps({"format": FORMAT, "settings": settings}, indent=1).encode())
+
+
+def _as_number(value: Any) -> Any:
+    """An override arrives as text, and the same value in a file as a number."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        return value
+
+
+def _trainings(words: list[str], scenarios: dict[str, Arms], seeds: int, out: Path, other: Path) -> Trainings:
+    """Seed by seed, so that a study that is stopped early has every arm."""
+    trainings: Trainings = {}
+    for seed in range(1, seeds + 1):
+        for scenario, arms in scenarios.items():
+            for arm, overrides in arms.items():
+                name, start = f"{scenario}/{arm}/seed{seed}", None
+                own = [*words, *overrides, f"megatron.seed={seed}", f"wandb.name={name}"]
+                if scenario == CONTINUED:
+                    start = trainings[STANDARD, PRETRAINED_BY, seed]
+                    own += [
+                        f"data={other.absolute()}",
+                        f"megatron.pretrained_checkpoint={start.folder.absolute()}",
+                    ]
+                trainings[scenario, arm, seed] = Training(name, own, out / name, start)
+    return trainings
+
+
+def _write_results(trainings: Trainings, scenarios: dict[str, Arms], out: Path) -> None:
+    runs: Runs = {}
+    for key in sorted(
+        trainings, key=lambda k: (list(scenarios).index(k[0]), list(scenarios[k[0]]).index(k[1]))
+    ):
+        if trainings[key].is_finished:
+            runs.setdefault(key[0], {}).setdefault(key[1], {})[key[2]] = load_run(trainings[key].folder)
+    results = Results(runs)
+    tables = [report.scenario_table(results, scenario) for scenario in runs] + [report.verdicts(results)]
+    text = "\n\n".join(filter(None, tables)) + "\n"
+    write_atomically(out / "results.md", text.encode())
+    write_atomically(out / "maxvio.png", report.render_plot(results))
+    for scenario, arms in runs.items():
+        comparison = Comparison([run.folder for seeds in arms.values() for run in seeds.values()])
+        write_atomically(out / f"{scenario}.html", render_page(comparison, Table(comparison)).encode())
+    print(f"{text}\nTables, plot and a report for each scenario: {out.absolute()}")

@@ -1,0 +1,189 @@
+"""`adaptive` through Megatron's real loop: its arithmetic, its causality, and its calibration."""
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_patches import load_run
+from tests.support.routing import Tape, assert_adaptive_replays
+from tests.support.training import EP, PP, routers
+from tests.training import oracles
+from tests.training.nano import train, trained
+
+ADAPTIVE = ("balancer=adaptive", "megatron.lr=1e-2")
+SHARDED = ("megatron.use_distributed_optimizer=true", "megatron.overlap_grad_reduce=true")
+OVERLAP = (*SHARDED, "megatron.overlap_param_gather=true")
+FOUR_BATCHES = "megatron.micro_batch_size=1"
+matrix = pytest.mark.matrix
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (2, ["megatron.global_batch_size=12", EP]),
+        (4, [*OVERLAP, "megatron.global_batch_size=16", "megatron.ddp_bucket_size=1"]),
+        (1, ["megatron.micro_batch_size=4", "kernels=megatron"]),
+        (1, ["megatron.bf16=true", "megatron.recompute_granularity=full"]),
+        pytest.param(
+            4,
+            [*OVERLAP, "megatron.global_batch_size=16", "megatron.num_distributed_optimizer_instances=2"],
+            marks=matrix,
+        ),
+        pytest.param(
+            1,
+            ["megatron.moe_expert_capacity_factor=1", "megatron.moe_token_dispatcher_type=alltoall"],
+            marks=matrix,
+        ),
+        pytest.param(1, ["megatron.bf16=true"], marks=pytest.mark.gpu),
+    ],
+    ids=["ep", "sharded-weights", "one-micro-batch", "bf16-recompute", "two-optimizers", "capacity", "gpu"],
+)
+def test_every_bias_follows_a_float64_replay(tmp_path, ranks, flags):
+    tapes = train(tmp_path, *ADAPTIVE, *flags, probe=Tape(), ranks=ranks).ok().results
+    assert_adaptive_replays(load_run(tmp_path), tapes, topk=3)
+
+
+class Tampered(Tape):
+    """Replaces the tokens of the last rank's third micro-batch of step 2, from its 17th token on."""
+
+    def on_train_start(self, context):
+        super().on_train_start(context)
+        context.model[0].register_forward_pre_hook(self.tamper)
+
+    def tamper(self, model, args):
+        if self.step == 2 and len(self.result[2, 0]) == 2 and torch.distributed.get_rank() == 1:
+            return (torch.cat((args[0][:, :16], torch.full_like(args[0][:, 16:], 7)), dim=1), *args[1:])
+
+
+def test_no_routing_depends_on_its_own_micro_batch_or_a_later_one(tmp_path):
+    flags = (*ADAPTIVE, FOUR_BATCHES, "megatron.global_batch_size=8", "megatron.train_iters=2")
+    plain, tampered = (
+        train(tmp_path / name, *flags, probe=probe, ranks=2).ok().results
+        for name, probe in (("plain", Tape()), ("tampered", Tampered()))
+    )
+    for rank, row in np.ndindex(2, 3):
+        pairs = list(zip(plain[rank][2, row], tampered[rank][2, row], strict=True))
+        assert [np.array_equal(ours[1], theirs[1]) for ours, theirs in pairs] == [True, True, True, False]
+        (ours, *_), (theirs, *_) = pairs[2]
+        assert np.array_equal(ours, theirs) == (rank == 0)
+        np.testing.assert_allclose(ours[:15], theirs[:15], atol=1e-5)
+
+
+class Reader:
+    """Notes the sequences that the model reads, by what it is doing, and the generator's state."""
+
+    def __init__(self):
+        self.phase, self.result = "calibration", {"calibration": [], "training": [], "validation": []}
+
+    def on_data_init_start(self, context):
+        context.model[0].register_forward_pre_hook(self.note)
+
+    def note(self, model, args):
+        self.result[self.phase] += map(tuple, args[0].tolist())
+
+    def on_train_step_start(self, context):
+        self.phase = "training"
+        self.result.setdefault("generator", torch.get_rng_state().tolist())
+
+    def on_eval_start(self, context):
+        self.phase = "validation"
+
+    def on_train_end(self, context):
+        state = context.train_state
+        self.result["consumed"] = state.consumed_train_samples, state.consumed_valid_samples
+
+
+def test_calibration_reads_samples_of_its_own_and_leaves_no_trace_but_the_bias(tmp_path):
+    wide = ("megatron.num_experts=128", "megatron.global_batch_size=64", "megatron.micro_batch_size=64")
+    flags = (*wide, "megatron.train_iters=2", "megatron.hidden_dropout=0.1")
+    (ours,) = train(tmp_path / "ours", *flags, "balancer=adaptive", probe=Reader()).ok().results
+    (theirs,) = train(tmp_path / "id", *flags, probe=Reader()).ok().results
+    assert len(ours["calibration"]) == 8 * 64 and theirs["calibration"] == []
+    assert not set(ours["calibration"]) & set(ours["training"] + ours["validation"])
+    assert ours | {"calibration": []} == theirs
+    assert load_run(tmp_path / "ours").maxvio[0].max() < load_run(tmp_path / "id").maxvio[0].min() / 2
+
+
+@pytest.mark.parametrize(("split", "passes"), [("97,3,0", 2), ("100,0,0", 0)])
+def test_a_blend_has_no_spare_samples_so_calibration_takes_validation_samples_or_says_so(
+    tmp_path, split, passes
+):
+    flags = (*ADAPTIVE, "data=[0.5,builtin,0.5,builtin]", f"megatron.split={split}", "megatron.train_iters=2")
+    outcome = train(tmp_path, *flags, f"megatron.eval_iters={passes // 2}", probe=Reader()).ok()
+    (seen,) = outcome.results
+    assert f"Calibrating on {passes} of 8 batches" in outcome.output
+    assert len(seen["calibration"]) == 4 * passes and not set(seen["calibration"]) & set(seen["training"])
+
+
+def test_a_repeated_step_is_the_same_step(shared, tmp_path):
+    train(tmp_path, *ADAPTIVE, "megatron.rerun_mode=report_stats").ok()
+    oracles.assert_same_records(tmp_path, shared(*ADAPTIVE))
+
+
+class Interrupted(Tape):
+    """Step 2 is skipped, and in step 3 the first router is frozen."""
+
+    def on_train_step_start(self, context):
+        super().on_train_step_start(context)
+        for optimizer in context.optimizer.chained_optimizers:
+            optimizer.config.grad_norm_skip_threshold = 0 if self.step == 2 else np.inf
+        routers(context)[0].frozen_expert_bias = self.step == 3
+
+
+def test_a_skipped_step_a_frozen_router_and_a_gain_of_zero_move_nothing(tmp_path):
+    flags = (*ADAPTIVE, FOUR_BATCHES, "balancer.schedule=[{step: 4, scale: 0}]", "megatron.save_interval=1")
+    (tape,) = train(tmp_path, *flags, probe=Interrupted()).ok().results
+    run = load_run(tmp_path)
+    moved = (run.bias[1:] != run.bias[:-1]).any(-1).tolist()
+    assert moved == [[False, False, False], [False, True, True], [False, False, False]]
+    distinct = [
+        [len({bias.tobytes() for _, bias, _ in tape[step, row]}) for row in range(3)] for step in (3, 4)
+    ]
+    assert distinct == [[1, 4, 4], [1, 1, 1]]
+    assert np.array_equal(tape[3, 1][0][1], run.bias[0, 1])  # the skipped step's offsets are gone
+    before, after = (
+        oracles.saved_tensors(oracles.checkpoint(tmp_path, step), ".adaptive.") for step in (1, 2)
+    )
+    assert len(before) == 3 and all(torch.equal(before[key], after[key]) for key in before)
+
+
+def test_an_overflow_in_fp16_leaves_the_calibrated_bias(tmp_path):
+    run = trained(tmp_path, *ADAPTIVE, "megatron.fp16=true", f"megatron.initial_loss_scale={2**40}")
+    assert run.skipped.all() and np.isfinite(run.bias).all() and run.bias.any()
+    assert (run.bias == run.bias[0]).all()
+
+
+class Padded(Tape):
+    """Pads the second half of each sequence, with tokens that depend on `filler`."""
+
+    def __init__(self, filler):
+        self.filler = filler
+
+    def on_train_start(self, context):
+        context.model[0].register_forward_pre_hook(self.pad, with_kwargs=True)
+
+    def pad(self, model, args, kwargs):
+        padding = (torch.arange(32) >= 16).expand_as(args[0])
+        kwargs |= {"padding_mask": padding, "loss_mask": (~padding).float()}
+        return (args[0].masked_fill(padding, self.filler), *args[1:]), kwargs
+
+    def on_train_end(self, context): ...
+
+
+def test_padding_moves_no_bias(tmp_path):
+    flags = (*ADAPTIVE, "balancer.calibration=0", "megatron.mtp_num_layers=null", "megatron.lr=0")
+    one, other = (trained(tmp_path / str(n), *flags, "megatron.min_lr=0", probe=Padded(n)) for n in (3, 500))
+    assert (one.assignments == 4 * 16 * 3).all() and one.bias.any()
+    np.testing.assert_allclose(one.bias, other.bias, atol=1e-6)
+
+
+def test_a_first_stage_without_routers_takes_part(tmp_path):
+    run = trained(tmp_path, *ADAPTIVE, PP, "megatron.moe_layer_freq=[0,1]", ranks=2)
+    assert run.router_names == ["layer 2", "MTP 1"] and run.bias[0].any(-1).all()
+
+
+def test_without_its_within_step_part_it_does_not_depend_on_the_micro_batches(shared, tmp_path):
+    flags = (*ADAPTIVE, "balancer.within_step=false", f"megatron.pretrained_checkpoint={shared()}")
+    run, other = trained(tmp_path, *flags, FOUR_BATCHES), load_run(shared(*flags))
+    np.testing.assert_array_equal(run.counts, other.counts)
+    np.testing.assert_allclose(run.bias, other.bias, atol=1e-5)
