@@ -44,7 +44,9 @@ class Calibration:
         samples = passes * config.validation.eval_global_batch_size
         iterators = [_last_samples(loaders[source], samples) for loaders in self._loaders]
         interleaved = config.model.transformer.virtual_pipeline_model_parallel_size is not None
-        validated = state.consumed_valid_samples
+        # Past the job's time limit, an evaluation returns early and leaves the model in evaluation mode.
+        kept = state.consumed_valid_samples, config.train.exit_duration_in_mins
+        config.train.exit_duration_in_mins = None
         for done in range(passes):
             with controller.calibrating(rule.calibrating(done)):
                 training.evaluate(
@@ -57,7 +59,7 @@ class Calibration:
                     pg_collection=self._train.get("pg_collection"),
                     p2p_communicator=self._train.get("p2p_communicator"),
                 )
-        state.consumed_valid_samples = validated
+        state.consumed_valid_samples, config.train.exit_duration_in_mins = kept
 
     def _choose_source(self, wanted: int, device: torch.device) -> tuple[int, int]:
         """The training set (0) if its spare samples are enough, else the one that has more; and the passes.
@@ -73,7 +75,10 @@ class Calibration:
             for train, valid in self._loaders:
                 if train is not None:
                     in_order = isinstance(train.batch_sampler, MegatronPretrainingSampler)
-                    spare = [(len(train.dataset) - trained) * in_order, len(valid.dataset) if valid else 0]
+                    spare = [
+                        (len(train.dataset) - trained) * in_order,
+                        0 if valid is None else len(valid.dataset),
+                    ]
         agreed = torch.tensor(spare, device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MIN)
         batch = config.validation.eval_global_batch_size

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_patches.balancers import AdaptiveBalancer, Balancer
 from megatron_patches.balancers.adaptive import Evidence, Survey
+from megatron_patches.errors import UserError
 from megatron_patches.hooks.evidence import Collector
 from megatron_patches.hooks.tap import RouterTap, in_backward
 from megatron_patches.hooks.weights import WeightShares
@@ -48,6 +49,11 @@ class Steering(Collector):
 
     def end_attempt(self, table: Tensor) -> None:
         for chunk in self.chunks:
+            if chunk.was_bypassed:
+                raise UserError(
+                    "Balancer 'adaptive' did not see the micro-batches. The forward step must call the "
+                    "model as model(...), not its forward method or its parts."
+                )
             offset_RE, survey_R3, input_RH = chunk.finish()
             self._before[chunk] = input_RH, self.shares.logits(chunk.routers, input_RH)
             if chunk.group.rank() == 0:
@@ -86,6 +92,11 @@ class Chunk:
         unwrap_model(model).register_forward_pre_hook(self._before_forward)
         unwrap_model(model).register_forward_hook(self._after_forward)
 
+    @property
+    def was_bypassed(self) -> bool:
+        """Routers have run, but never inside the model's hooks, so there is no survey to size a move."""
+        return self._has_routed and self._start_RE is None
+
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:
         """Put the step's first bias back. Returns the mean offset, the survey and the mean input."""
         self._receive()
@@ -98,7 +109,7 @@ class Chunk:
         return offset_RE, survey_R3, _to_floats(input_RH) / survey_R3[:, :1].clamp(min=1)
 
     def _reset(self) -> None:
-        self._start_RE, self._sums_RX = None, self._zeros_RX
+        self._start_RE, self._sums_RX, self._has_routed = None, self._zeros_RX, False
         self._offset_RE = self._applied_RE = self._zeros_RX[:, : self._columns[0]].float()
         self._seen: list[list[tuple[Tensor, Tensor]]] | None = None
 
@@ -117,6 +128,7 @@ class Chunk:
 
     def _note(self, index: int, x_SBH: Tensor, real_T1: Tensor | None, counts_E: Tensor) -> None:
         """Counting from a sequence's end picks the same tokens however the sequence is split."""
+        self._has_routed |= self._is_in_a_step()
         if self._seen is None or not self.contributes:
             return
         router, picked = self.routers[index], slice((len(x_SBH) - 1) % STRIDE, None, STRIDE)

@@ -177,6 +177,28 @@ def test_padding_moves_no_bias(tmp_path):
     np.testing.assert_allclose(one.bias, other.bias, atol=1e-6)
 
 
+class Bypass:
+    def on_train_start(self, context):
+        context.model[0].forward = context.model[0].module.forward
+
+
+def test_a_script_that_bypasses_the_models_hooks_is_refused(tmp_path):
+    train(tmp_path, *ADAPTIVE, probe=Bypass()).refused("did not see the micro-batches")
+
+
+class OutOfTime:
+    def on_data_init_start(self, context):
+        from megatron.training import get_run_config
+
+        get_run_config().train.exit_duration_in_mins = 1e-6
+
+
+def test_a_time_limit_that_ends_during_calibration_changes_no_step(shared, tmp_path):
+    unbroken = load_run(shared(*ADAPTIVE))
+    run = trained(tmp_path, *ADAPTIVE, probe=OutOfTime())
+    assert run.steps.tolist() == [1] and np.array_equal(run.bias[0], unbroken.bias[0])
+
+
 def test_a_first_stage_without_routers_takes_part(tmp_path):
     run = trained(tmp_path, *ADAPTIVE, PP, "megatron.moe_layer_freq=[0,1]", ranks=2)
     assert run.router_names == ["layer 2", "MTP 1"] and run.bias[0].any(-1).all()

@@ -1,0 +1,77 @@
+"""The study's arithmetic, on runs with chosen numbers."""
+
+import re
+
+import numpy as np
+import pytest
+
+from megatron_patches import load_run
+from megatron_patches.runs.store import Table
+from megatron_patches.study import report
+from megatron_patches.study.results import Results, measure
+from tests.runs.made_up import write_run
+
+
+def made_up(folder, backbone, loss=3.0, **signals):
+    """Two backbone layers at the given MaxVio in each step, and an MTP module at 100."""
+    write_run(folder, [[value, value, 100] for value in backbone], **signals)
+    table = Table(folder, "validation", load_run(folder).info["tables"]["validation"])
+    table.append({"step": 1, "lm_loss": 9, "maxvio": [1, 3, 100]})
+    table.append({"step": len(backbone), "lm_loss": loss, "maxvio": [5, 7, 100]})
+    return load_run(folder)
+
+
+def test_the_measures_leave_mtp_out_and_take_the_last_window(tmp_path):
+    drift = [[0.5] * 3, [np.nan] * 3, [0.001, 0.003, 9], [np.nan] * 3]
+    run = made_up(tmp_path / "run", [9, 1, 1, 1], bias_drift=drift, maxvio_micro=[2, 4, 100])
+    expected = {"worst": 9, "avg": 3, "micro": 3, "minvio": 0.5, "mtp_worst": 100, "mtp_avg": 100}
+    expected |= {"validation": 4, "drift": 2, "overridden": np.nan, "loss": 3}
+    assert measure(run) == pytest.approx(expected, nan_ok=True)
+
+
+def results(folder, scenarios):
+    """`id` has the lower Worst and `quantile` the lower Avg. The third seed of `adaptive` has no rival."""
+    arms = {
+        "adaptive": {1: ([1, 1], 3.2), 2: ([4, 4], 3.4), 3: ([99, 99], 9)},
+        "id": {1: ([4, 4], 3.0), 2: ([16, 16], 3.1)},
+        "quantile": {1: ([6, 0], 3.3), 2: ([24, 0], 3.3)},
+        "sign": {1: ([0.1, 0.1], 1), 2: ([0.1, 0.1], 1)},
+    }
+    return Results(
+        {
+            scenario: {
+                arm: {
+                    seed: made_up(
+                        folder / scenario / arm / str(seed),
+                        np.multiply(curve, 1 if arm == "adaptive" else worse),
+                        loss,
+                    )
+                    for seed, (curve, loss) in seeds.items()
+                }
+                for arm, seeds in arms.items()
+            }
+            for scenario, worse in scenarios.items()
+        }
+    )
+
+
+def cells(table, title):
+    return re.split(r" *\| *", next(line for line in table.splitlines() if line.startswith(f"| {title}")))[
+        2:-1
+    ]
+
+
+def test_each_measure_has_its_own_best_rival_and_a_miss_is_called_one(tmp_path):
+    found = results(tmp_path, {"standard": 1, "high-lr": 1.5**3, "top-10": 1})
+    verdicts = report.verdicts(found)
+    assert cells(verdicts, "Worst MaxVio") == ["4.00 (id)", "13.50 (id)", "4.00 (id)", "6.00", "5", "met"]
+    assert cells(verdicts, "Avg MaxVio")[::2] == ["1.50 (quantile)", "1.50 (quantile)", "2"]
+    assert cells(verdicts, "Avg MaxVio")[3::2] == ["2.25", "met"]
+    assert cells(verdicts, "standard") == ["3.300", "3.050 (id)", "+0.250", "0.100", "missed"]
+    assert cells(report.scenario_table(found, "standard"), "id")[:3] == ["2", "8.0 (4.0-16.0)", "8.00"]
+    assert report.render_plot(found).startswith(b"\x89PNG")
+
+
+def test_no_verdict_is_given_on_fewer_than_three_scenarios(tmp_path):
+    verdicts = report.verdicts(results(tmp_path, {"standard": 10, "top-10": 10}))
+    assert cells(verdicts, "Worst MaxVio")[-3:] == ["40.00", "5", "incomplete"]
