@@ -130,6 +130,41 @@ def inspect(
 
 
 @app.command()
+def export(
+    run: Annotated[Path, Argument(help="A run folder with a checkpoint. Nothing in it changes.")],
+    out: Annotated[Path, Option(help="The folder to create.")],
+    step: Annotated[int | None, Option(help="The checkpoint's step.  [default: the last whole one]")] = None,
+    dtype: Annotated[
+        str | None, Option(help="bfloat16, float16 or float32. Biases stay fp32.  [default: the run's]")
+    ] = None,
+    max_shard_size: Annotated[str, Option(help="The size of a file of weights.")] = "5GB",
+    tokenizer: Annotated[
+        str | None, Option(help="For a run on a plain Megatron data set: the data's tokenizer.")
+    ] = None,
+    eod_token: Annotated[str | None, Option(help="The token of --tokenizer that ends a document.")] = None,
+) -> None:
+    """Write a checkpoint as a Hugging Face model. Needs no GPU, and memory for one shard."""
+    from megatron_patches.export import export_run
+    from megatron_patches.progress import byte_progress
+
+    if eod_token and not tokenizer:
+        raise UserError("--eod-token needs --tokenizer.")
+    with byte_progress("Exporting") as progress:
+        lines = export_run(
+            run,
+            out,
+            step=step,
+            dtype=dtype,
+            max_shard_size=max_shard_size,
+            tokenizer=tokenizer,
+            eod_token=eod_token,
+            progress=progress,
+        )
+    print(*lines, sep="\n")
+    print(f"Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")
+
+
+@app.command()
 def demo(out: Annotated[Path, Option(help="Where the runs and the report go.")] = Path("runs/demo")) -> None:
     """Train `tiny` with each balancer, and compare them."""
     from megatron_patches.demo import run_demo

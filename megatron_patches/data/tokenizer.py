@@ -23,6 +23,7 @@ class Tokenizer:
     encode: Callable[[str], list[int]]
     #: The id for text that it cannot encode, if it has one.
     unknown_id: int | None
+    eod_token: str
 
 
 def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer:
@@ -92,7 +93,8 @@ def _sentencepiece(model: bytes, eod_token: str | int | None) -> Tokenizer:
     vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
     own = [processor.id_to_piece(processor.eos_id())] if processor.eos_id() >= 0 else []
     eod_id = _eod(vocabulary, eod_token, own)
-    return Tokenizer(SENTENCEPIECE_FILE, model, len(vocabulary), eod_id, processor.encode, processor.unk_id())
+    unknown_id, end = processor.unk_id(), processor.id_to_piece(eod_id)
+    return Tokenizer(SENTENCEPIECE_FILE, model, len(vocabulary), eod_id, processor.encode, unknown_id, end)
 
 
 def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
@@ -117,7 +119,8 @@ def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
     saved, eod_id = tokenizer.to_str().encode(), _eod(vocabulary, eod_token, own)
     model = json.loads(saved)["model"]
     unknown_id = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
-    return Tokenizer(HUGGING_FACE_FILE, saved, max(vocabulary.values()) + 1, eod_id, encode, unknown_id)
+    size, end = max(vocabulary.values()) + 1, str(tokenizer.id_to_token(eod_id))
+    return Tokenizer(HUGGING_FACE_FILE, saved, size, eod_id, encode, unknown_id, end)
 
 
 def _eod(vocabulary: dict[str, int], wanted: str | int | None, own: list[str]) -> int:

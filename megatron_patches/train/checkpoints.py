@@ -9,10 +9,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from megatron_patches.errors import UserError
+from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.runs.store import write_atomically
 
 # Megatron keeps two pointers to the latest checkpoint, and writes neither atomically.
 TRACKER, LATEST_STATE, STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt", "train_state.pt"
+_READ_ATTEMPTS = 3
 
 
 def damage(checkpoint: Path) -> str | None:
@@ -37,7 +39,20 @@ def damage(checkpoint: Path) -> str | None:
 
 
 def last_whole(root: Path) -> Path | None:
-    return next((path for path in _newest_first(root) if damage(path) is None), None)
+    return next((path for path in newest_first(root) if damage(path) is None), None)
+
+
+def read_last_whole[T](run: Path, read: Callable[[Path], T]) -> T:
+    """A run that is still training deletes a checkpoint once it has saved the next: then read that one."""
+    attempts = 0
+    while checkpoint := last_whole(run / CHECKPOINTS):
+        try:
+            return read(checkpoint)
+        except (Exception, dcp.CheckpointException):
+            attempts += 1
+            if damage(checkpoint) is None or attempts == _READ_ATTEMPTS:
+                raise
+    raise UserError(f"{run} has no whole checkpoint yet.")
 
 
 def step_of(checkpoint: Path) -> int:
@@ -58,7 +73,7 @@ def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None])
             f"The run has no whole checkpoint left; in {saved}, {damage(saved)}. "
             f"Restore one, or remove {root} to train from the first step again."
         )
-    for broken in _newest_first(root):
+    for broken in newest_first(root):
         if broken == checkpoint:
             break
         if (saved is None or broken > saved) and not (broken / STATE).exists():
@@ -79,10 +94,10 @@ def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None])
 
 def finish_deleting(root: Path, retain_interval: int) -> None:
     """Remove the rest of a checkpoint that Megatron was deleting for `save_retain_interval`."""
-    for old in _newest_first(root)[1:]:
+    for old in newest_first(root)[1:]:
         if step_of(old) % retain_interval and not old.is_symlink() and damage(old):
             shutil.rmtree(old)
 
 
-def _newest_first(root: Path) -> list[Path]:
+def newest_first(root: Path) -> list[Path]:
     return sorted(root.glob("iter_" + "[0-9]" * 7), reverse=True)

@@ -13,12 +13,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException
 
 from megatron_patches.config import Config
 from megatron_patches.config.schema import WandbSettings
 from megatron_patches.errors import UserError
-from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.train.hardware import Hardware
 
 # Flags about how a model is spread out, optimized, fed, saved or logged, not about what it computes.
@@ -30,7 +28,6 @@ _EXECUTION = re.compile(
 )
 # Flags that only training uses. At inference no token is dropped, and the MTP modules do not run.
 _TRAINING_ONLY = re.compile(r"^mtp_|capacity|jitter")
-_LOAD_ATTEMPTS = 3
 
 
 @contextlib.contextmanager
@@ -92,19 +89,16 @@ def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]
     from megatron_patches.hooks.checkpoint import saved_entries
     from megatron_patches.train import checkpoints
 
-    model, attempts = None, 0
-    while checkpoint := checkpoints.last_whole(run / CHECKPOINTS):
-        try:
-            if model is None:
-                model = _build_backbone(config, hardware, saved_entries(checkpoint))
-            _load_weights(model, checkpoint)
-            return model.eval(), checkpoints.step_of(checkpoint)
-        except (Exception, CheckpointException):
-            # A run that is still training deletes a checkpoint once it has saved the next.
-            attempts += 1
-            if checkpoints.damage(checkpoint) is None or attempts == _LOAD_ATTEMPTS:
-                raise
-    raise UserError(f"{run} has no whole checkpoint yet.")
+    model = None
+
+    def load(checkpoint: Path) -> tuple[Any, int]:
+        nonlocal model
+        if model is None:
+            model = _build_backbone(config, hardware, saved_entries(checkpoint))
+        _load_weights(model, checkpoint)
+        return model.eval(), checkpoints.step_of(checkpoint)
+
+    return checkpoints.read_last_whole(run, load)
 
 
 def _build_backbone(config: Config, hardware: Hardware, saved: dict[str, Any]) -> Any:

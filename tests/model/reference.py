@@ -1,12 +1,15 @@
-"""Our weights in transformers' Qwen models: the only place that knows both sets of names.
+"""A live model's weights in transformers' stock Qwen models, through the export's mapping.
 
 The mapping is made of torch operations, so gradients flow back to tensors under our names.
 """
 
+import re
 import sys
 
 import torch
 from torch.func import functional_call
+
+from megatron_patches.export import weights as mapping
 
 STREAMS = 4
 
@@ -55,104 +58,43 @@ def under(prefix, weights):
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
-def _prefixed(prefix, weights):
-    return {prefix + name: value for name, value in weights.items()}
-
-
 def model_weights(ours, config):
-    theirs = {
-        "model.embed_tokens.weight": ours["embedding.word_embeddings.weight"],
-        "lm_head.weight": ours["output_layer.weight"],
-    }
-    if _is_gated(config):
-        theirs |= _prefixed("model.hyper_connection_mixer.", reader_weights(under("final_read.", ours)))
-    else:
-        theirs["model.norm.weight"] = ours["decoder.final_layernorm.weight"]
-    for i in range(config.num_hidden_layers):
-        theirs |= _prefixed(f"model.layers.{i}.", layer_weights(under(f"decoder.layers.{i}.", ours), config))
-    return theirs
+    return _stock(mapping.model_weights(_as_saved(ours, config), _settings(config)))
 
 
-def layer_weights(ours, config):
-    theirs = _prefixed("mlp.", _moe(under("mlp.", ours), config))
-    mixer = under("self_attention.", ours)
-    if "A_log" in mixer:
-        theirs |= _prefixed("linear_attn.", _delta_net(mixer, config))
-    else:
-        theirs |= _prefixed("self_attn.", _attention(mixer, config))
-    if not _is_gated(config):
-        theirs["input_layernorm.weight"] = ours["input_layernorm.weight"]
-        theirs["post_attention_layernorm.weight"] = ours["pre_mlp_layernorm.weight"]
-        return theirs
-    for our_side, their_side in (("self_attn", "attn"), ("mlp", "mlp")):
-        reader = reader_weights(under(f"residual_read_{our_side}.reader.", ours))
-        theirs |= _prefixed(f"{their_side}_hyper_connection.", reader)
-    return theirs
+def layer_weights(ours, config, index):
+    return _stock(mapping.layer_weights(_as_saved(ours, config), _settings(config), index))
 
 
 def reader_weights(ours):
-    names = {
-        "norm_weight": "hc_norm.weight",
-        "down_weight": "input_mix_weight_down.weight",
-        "up_weight": "input_mix_weight_up.weight",
-        "write_weight": "block_inject_weight.weight",
-    }
-    return {names[name]: value for name, value in ours.items()}
+    return dict(mapping.reader_weights(ours.__getitem__))
 
 
-def _is_gated(config):
-    return hasattr(config, "hc_count")
+def _settings(config):
+    return config.to_dict() | {"mlp_only_layers": [], "router": {"biased": False}}
 
 
-def _moe(ours, config):
-    gate, up = ours["shared_experts.linear_fc1.weight"].chunk(2)
-
-    def stacked(name):
-        if f"experts.{name}" in ours:
-            return ours[f"experts.{name}"]
-        keys = (f"experts.local_experts.{i}.linear_{name}.weight" for i in range(config.num_experts))
-        return torch.stack([ours[key] for key in keys])
-
-    return {
-        "gate.weight": ours["router.weight"],
-        "experts.gate_up_proj": stacked("fc1"),
-        "experts.down_proj": stacked("fc2"),
-        "shared_expert.gate_proj.weight": gate,
-        "shared_expert.up_proj.weight": up,
-        "shared_expert.down_proj.weight": ours["shared_experts.linear_fc2.weight"],
-        "shared_expert_gate.weight": ours["shared_experts.gate_weight"],
-    }
+def _stock(weights):
+    return {name: value[0] if name.endswith("mlp.gate.weight") else value for name, value in weights}
 
 
-def _attention(ours, config):
-    """Megatron's rows, for each query group: its queries, their gates, the key, the value."""
-    groups, heads = config.num_key_value_heads, config.num_attention_heads // config.num_key_value_heads
-    rows = ours["linear_qkv.weight"].view(groups, -1, config.head_dim, config.hidden_size)
-    query, gate, key, value = rows.split((heads, heads, 1, 1), dim=1)
-    return {
-        "q_proj.weight": torch.stack((query, gate), dim=2).flatten(0, -2),
-        "k_proj.weight": key.flatten(0, -2),
-        "v_proj.weight": value.flatten(0, -2),
-        "o_proj.weight": ours["linear_proj.weight"],
-        "q_norm.weight": ours["q_layernorm.weight"],
-        "k_norm.weight": ours["k_layernorm.weight"],
-    }
-
-
-def _delta_net(ours, config):
+def _as_saved(ours, config):
+    """Reads a live model's tensors by the keys that they have in a checkpoint."""
     keys, heads = config.linear_num_key_heads * config.linear_key_head_dim, config.linear_num_value_heads
     values = heads * config.linear_value_head_dim
-    q, k, v, z, b, a = ours["in_proj.weight"].split((keys, keys, values, values, heads, heads))
-    theirs = {name: ours[name] for name in ("A_log", "dt_bias", "conv1d.weight", "out_proj.weight")}
-    theirs["norm.weight"] = ours["out_norm.weight"] + 1  # only Megatron's is zero-centred
-    if _is_gated(config):
-        parts = {"qkv": torch.cat((q, k, v)), "z": z, "b": b, "a": a}
-    else:
+    rows = {"query": keys, "key": keys, "value": values, "z": values, "beta": heads, "alpha": heads}
 
-        def by_key_head(*blocks):
-            return torch.cat([x.unflatten(0, (config.linear_num_key_heads, -1)) for x in blocks], 1).flatten(
-                0, 1
+    def read(key):
+        whole, _, part = key.rpartition(".")
+        if part in rows:
+            return ours[whole][sum(list(rows.values())[: list(rows).index(part)]) :][: rows[part]]
+        if match := re.fullmatch(r"(.*experts)\.experts\.linear_(fc\d)\.weight", key):
+            if (stacked := f"{match[1]}.{match[2]}") in ours:
+                return ours[stacked]
+            each = (
+                f"{match[1]}.local_experts.{i}.linear_{match[2]}.weight" for i in range(config.num_experts)
             )
+            return torch.stack([ours[name] for name in each])
+        return ours[re.sub(r"self_attention\.\w+\.layer_norm_", "input_layernorm.", key)]
 
-        parts = {"qkvz": by_key_head(q, k, v, z), "ba": by_key_head(b, a)}
-    return theirs | {f"in_proj_{name}.weight": value for name, value in parts.items()}
+    return read

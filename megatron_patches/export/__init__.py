@@ -1,0 +1,130 @@
+"""`idbal export`: a run's checkpoint as a Hugging Face model. It needs neither Megatron nor transformers."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from megatron_patches import __version__
+from megatron_patches.balancers import BALANCERS
+from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
+from megatron_patches.errors import UserError, unknown
+from megatron_patches.export.checkpoint import Checkpoint
+from megatron_patches.export.description import describe, options_of
+from megatron_patches.export.shards import Shards, parse_size
+from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer, tokenizer_files
+from megatron_patches.runs.folder import CHECKPOINTS
+from megatron_patches.runs.store import read_info
+from megatron_patches.staging import staged_folder
+from megatron_patches.train import checkpoints
+
+FORMAT = 1
+#: What is copied into each export: the model's code, and the task lists for lm-evaluation-harness.
+REMOTE = Path(__file__).with_name("remote")
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def export_run(
+    run: Path,
+    out: Path,
+    *,
+    step: int | None = None,
+    dtype: str | None = None,
+    max_shard_size: str = "5GB",
+    tokenizer: str | None = None,
+    eod_token: str | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> list[str]:
+    """Write the folder, and return what the user should know of it. Nothing in the run changes."""
+    limit, dtype = parse_size(max_shard_size), dtype and DTYPES.get(dtype.lower(), dtype.lower())
+    if dtype is not None and dtype not in DTYPES.values():
+        raise unknown("--dtype", dtype, DTYPES.values())
+    info = read_info(run)
+    settings = info["settings"]
+    if settings["architecture"] == "megatron":
+        raise UserError(
+            f"{run} holds Megatron's stock model, or that of a script of your own. Only the architectures "
+            "qwen3.8-next and qwen3-next can be exported."
+        )
+    if settings["balancer"] not in BALANCERS:
+        raise UserError(f"{run} has the balancer '{settings['balancer']}', which is newer than this release.")
+    codec = find_tokenizer(run, info, tokenizer, eod_token)
+
+    def export(path: Path) -> list[str]:
+        checkpoint = Checkpoint(path)
+        config = _config(checkpoint, settings, codec, dtype)
+        shards = Shards(checkpoint, config, limit)
+        with staged_folder(out) as folder:
+            if shards.bytes > (free := shutil.disk_usage(folder).free):
+                raise UserError(f"The export needs {_size(shards.bytes)}, and {out} has {_size(free)} free.")
+            _write_small_files(folder, config, codec)
+            shards.write(folder, progress)
+        return [
+            f"{out}: step {checkpoints.step_of(path):,} of {run}, {shards.parameters:,} parameters in "
+            f"{config['dtype']}, {_size(shards.bytes)} in {len(shards.plan)} file(s).",
+            *_notes(checkpoint, config, codec),
+        ]
+
+    return export(_saved_at(run, step)) if step is not None else checkpoints.read_last_whole(run, export)
+
+
+def _saved_at(run: Path, step: int) -> Path:
+    saved = {checkpoints.step_of(path): path for path in checkpoints.newest_first(run / CHECKPOINTS)}
+    if step not in saved:
+        steps = ", ".join(map(str, sorted(saved))) or "none"
+        raise UserError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
+    if reason := checkpoints.damage(saved[step]):
+        raise UserError(f"{saved[step]} is not a whole checkpoint: {reason}.")
+    return saved[step]
+
+
+def _config(
+    checkpoint: Checkpoint, settings: dict[str, Any], codec: Tokenizer | None, dtype: str | None
+) -> dict[str, Any]:
+    rows = checkpoint.shape("embedding.word_embeddings.weight")[0]
+    tokens = min(rows, settings.get("megatron.vocab_size") or rows)
+    if codec and codec.vocab_size > rows:
+        raise UserError(f"The tokenizer has {codec.vocab_size:,} tokens, and the model only {rows:,}.")
+    config = describe(
+        checkpoint, BALANCERS[settings["balancer"]].biased, codec.vocab_size if codec else tokens
+    )
+    origin = {"version": __version__, "balancer": settings["balancer"]}
+    return config | {
+        "dtype": dtype or options_of(checkpoint)["params_dtype"].removeprefix("torch."),
+        "eos_token_id": codec.eod_id if codec else settings.get("megatron.null_tokenizer_eod_id"),
+        "id_balancing": {"format": FORMAT, **origin, "step": checkpoints.step_of(checkpoint.path)},
+    }
+
+
+def _write_small_files(folder: Path, config: dict[str, Any], codec: Tokenizer | None) -> None:
+    # A document follows the end token of the one before, so that token also starts an empty prompt.
+    generation = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), config["eos_token_id"])
+    files: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
+    for path in (*REMOTE.glob("*.py"), *REMOTE.glob("tasks/*.yaml")):
+        if path.name != SENTENCEPIECE_CODE or (codec and codec.file_name == SENTENCEPIECE_FILE):
+            files[str(path.relative_to(REMOTE))] = path.read_bytes()
+    files |= tokenizer_files(codec, config["max_position_embeddings"]) if codec else {}
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode()
+        (folder / name).write_bytes(data)
+
+
+def _notes(checkpoint: Checkpoint, config: dict[str, Any], codec: Tokenizer | None) -> list[str]:
+    options = options_of(checkpoint)
+    padding = checkpoint.shape("embedding.word_embeddings.weight")[0] - config["vocab_size"]
+    notes = {
+        "The MTP module is left out: the next token's logits do not depend on it.": options["mtp_num_layers"],
+        f"{padding:,} padding rows of the vocabulary are left out: no token has their ids.": padding,
+        "Training dropped tokens at an expert's capacity; the exported model drops none.": (
+            options["moe_expert_capacity_factor"] is not None
+        ),
+        "The run has no tokenizer, so neither has the export, and the last ids may be padding. "
+        "Give the data's tokenizer with --tokenizer.": codec is None,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 10**9 else f"{count / 1e6:,.1f} MB"

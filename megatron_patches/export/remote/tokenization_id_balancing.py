@@ -1,0 +1,17 @@
+"""The sentencepiece tokenizer of a model that `idbal export` wrote."""
+
+from itertools import groupby
+from typing import Any
+
+from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
+
+
+class IDBalancingTokenizer(SentencePieceBackend):
+    def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
+        """By way of the ids: an unknown piece would come back as its text, which may spell `</s>`."""
+        return self.sp_model.id_to_piece(self.sp_model.encode(text))
+
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        """The base class leaves byte pieces undecoded and strips white space; sentencepiece drops `</s>`."""
+        runs = groupby(tokens, set(self.all_special_tokens).__contains__)
+        return "".join("".join(run) if special else self.sp_model.decode(list(run)) for special, run in runs)
