@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 IDBAL = [sys.executable, "-m", "megatron_patches"]
@@ -24,6 +25,8 @@ def widen(checkpoint: Path) -> None:
     import torch
     import torch.distributed.checkpoint as dcp
     import yaml
+
+    warnings.simplefilter("ignore")  # of a single process, and of overwriting
 
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
     tensors = {k: torch.empty(v.size) for k, v in entries.items() if hasattr(v, "size")}
@@ -63,7 +66,7 @@ def measure(run: Path, shard: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--layers", type=int, default=6, help="At least 4.")
     parser.add_argument("--shards", nargs="+", default=["5GB", "2GB"])
     args = parser.parse_args()
     flags = {"num_layers": args.layers, "hidden_size": HIDDEN, "num_experts": 8, "mtp_num_layers": "null"}

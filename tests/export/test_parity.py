@@ -115,7 +115,10 @@ def test_any_layout_gives_the_same_weights(seed, tmp_path, architecture, layout)
     "model",
     [
         (),
-        pytest.param(megatron(untie_embeddings_and_output_weights=False), marks=pytest.mark.matrix),
+        pytest.param(
+            megatron(untie_embeddings_and_output_weights=False, mtp_num_layers="null"),
+            marks=pytest.mark.matrix,
+        ),
         pytest.param(megatron(linear_attention_freq=1), marks=pytest.mark.matrix),
     ],
     ids=["plain", "tied", "stacked layers"],
