@@ -42,17 +42,20 @@ def export_run(
         raise unknown("--dtype", dtype, DTYPES.values())
     info = read_info(run)
     settings = info["settings"]
+    foreign = UserError(
+        f"{run} holds Megatron's stock model, or that of a script of your own. Only the architectures "
+        "qwen3.8-next and qwen3-next can be exported."
+    )
     if settings["architecture"] == "megatron":
-        raise UserError(
-            f"{run} holds Megatron's stock model, or that of a script of your own. Only the architectures "
-            "qwen3.8-next and qwen3-next can be exported."
-        )
+        raise foreign
     if settings["balancer"] not in BALANCERS:
         raise UserError(f"{run} has the balancer '{settings['balancer']}', which is newer than this release.")
     codec = find_tokenizer(run, info, tokenizer, eod_token)
 
     def export(path: Path) -> list[str]:
         checkpoint = Checkpoint(path)
+        if "gated_residual" not in checkpoint.model:  # a script can give the callback any config
+            raise foreign
         config = _config(checkpoint, settings, codec, dtype)
         shards = Shards(checkpoint, config, limit)
         with staged_folder(out) as folder:

@@ -189,6 +189,11 @@ def test_options_that_need_a_gpu_to_train_are_refused_by_name(run):
     refused(run, "softmax_type=learnable, moe_mlp_glu_interleave_size=32")
 
 
+def test_a_model_that_is_not_ours_is_refused_whatever_the_run_says(run):
+    (run / LAST / "run_config.yaml").write_text("model: {transformer: {}}\n")
+    refused(run, "Only the architectures")
+
+
 def test_dropped_tokens_are_pointed_out(run):
     edit_options(run, moe_expert_capacity_factor=1.0)
     assert any("drops none" in line for line in export_run(run, run.parent / "out"))
