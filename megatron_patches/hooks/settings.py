@@ -76,6 +76,12 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
         raise UserError("CUDA graphs are not supported: a replayed router cannot be counted.")
     if (args.save or args.load or args.pretrained_checkpoint) and args.ckpt_format != "torch_dist":
         raise UserError(f"ckpt_format {args.ckpt_format} cannot hold the balancer's state; use torch_dist.")
+    is_tied = not args.untie_embeddings_and_output_weights
+    if args.save and is_tied and args.mtp_num_layers and args.pipeline_model_parallel_size > 1:
+        raise UserError(
+            "Megatron cannot save tied embeddings with an MTP module on several pipeline stages. "
+            "Set megatron.untie_embeddings_and_output_weights=true, or leave out one of the other two."
+        )
     if args.non_persistent_ckpt_type is not None:
         raise UserError("Non-persistent checkpoints are not supported; use save_retain_interval.")
     if args.inprocess_restart:

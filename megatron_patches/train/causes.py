@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import traceback
+from pathlib import Path
 
 from megatron_patches.errors import UserError
 from megatron_patches.runs.recorder import NotFinite
@@ -38,6 +39,9 @@ def cause_of(error: BaseException, output: Output, step: int) -> str:
     full = output.path is not None and output.path.exists() and shutil.disk_usage(output.path).free == 0
     if reason := next((text for text in _NO_ROOM if text in details), _NO_ROOM[0] if full else None):
         return f"the run cannot be written: {reason}. Make room. {_RESUME}"
+    if isinstance(error, AssertionError) and not error.args:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return f"a check in {Path(frame.filename).name} has failed: {frame.line}"
     if isinstance(error, OSError) or output.path is not None:
         return "".join(traceback.format_exception_only(error)).strip()
     return details

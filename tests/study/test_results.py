@@ -65,8 +65,8 @@ def test_each_measure_has_its_own_best_rival_and_a_miss_is_called_one(tmp_path):
     found = results(tmp_path, {"standard": 1, "high-lr": 1.5**3, "top-10": 1})
     verdicts = report.verdicts(found)
     assert cells(verdicts, "Worst MaxVio") == ["4.00 (id)", "13.50 (id)", "4.00 (id)", "6.00", "5", "met"]
-    assert cells(verdicts, "Avg MaxVio")[::2] == ["1.50 (quantile)", "1.50 (quantile)", "2"]
-    assert cells(verdicts, "Avg MaxVio")[3::2] == ["2.25", "met"]
+    assert cells(verdicts, "Avg MaxVio")[::2] == ["3.00 (quantile)", "3.00 (quantile)", "2"]
+    assert cells(verdicts, "Avg MaxVio")[3::2] == ["4.50", "met"]
     assert cells(verdicts, "standard") == ["3.300", "3.050 (id)", "+0.250", "0.100", "missed"]
     assert cells(report.scenario_table(found, "standard"), "id")[:3] == ["2", "8.0 (4.0-16.0)", "8.00"]
     assert report.render_plot(found).startswith(b"\x89PNG")

@@ -250,3 +250,20 @@ def test_training_outlives_wandbs_service(shared, tmp_path):
     flags = ("wandb.project=faults", "megatron.log_interval=1")
     assert "wandb has failed" in train(tmp_path, *flags, probe=At(2, kill_wandbs_service)).ok().output
     oracles.assert_same_records(tmp_path, shared())
+
+
+def test_a_model_that_megatron_cannot_save_is_refused_before_it_trains(tmp_path):
+    tied = "megatron.untie_embeddings_and_output_weights=false"
+    train(tmp_path / "run", tied, "megatron.pipeline_model_parallel_size=2", ranks=2).refused(
+        "cannot save tied"
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_assertion_without_a_message_shows_its_condition(tmp_path):
+    train(tmp_path, "megatron.swiglu=false").refused("gdn.py has failed: assert self.activation in")
+
+
+def test_adaptive_refuses_weights_that_it_cannot_read(tmp_path):
+    flags = ("balancer=adaptive", "architecture=megatron", "megatron.use_torch_fsdp2=true")
+    train(tmp_path, *flags).refused("does not support megatron.use_torch_fsdp2")
