@@ -9,3 +9,4 @@ megatron:
   lr_warmup_iters: 80
   lr_decay_iters: 200
   eval_iters: 2
+  num_workers: 0          # each run has one core

@@ -1,7 +1,7 @@
 """For `adaptive`: set the biases before step 1, on samples that the run never trains on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,16 +16,31 @@ from megatron_patches.compat import upstream
 from megatron_patches.hooks.controller import Controller
 
 
+class Source(NamedTuple):
+    dataset: Any
+    collate: Callable[..., Any]
+    #: Whether the run reads it from its start, and so leaves its end alone.
+    in_order: bool
+
+
 class Calibration:
-    """Make one before Megatron builds its data loaders."""
+    """Make one before Megatron builds its data loaders.
+
+    It keeps none of them: a loader's workers ignore SIGTERM, so one that is alive at exit hangs the job.
+    """
 
     def __init__(self) -> None:
-        #: For each model chunk, its training and validation loaders.
-        self._loaders: list[tuple[Any, Any]] = []
+        #: For each model chunk, its training and validation set.
+        self._sources: list[list[Source | None]] = []
         self._train: dict[str, Any] = {}
-        self._stop_noting = upstream.note_training_inputs(
-            lambda train, valid, _: self._loaders.append((train, valid and valid[0])), self._train.update
-        )
+        self._stop_noting = upstream.note_training_inputs(self._note_loaders, self._note_arguments)
+
+    def _note_loaders(self, train: Any, valid: list[Any] | None, test: Any) -> None:
+        self._sources.append([_source(train), _source(valid and valid[0])])
+
+    def _note_arguments(self, arguments: dict[str, Any]) -> None:
+        names = ("forward_step_func", "model", "config", "pg_collection", "p2p_communicator")
+        self._train = {name: arguments.get(name) for name in names}
 
     def run(self, controller: Controller, rule: AdaptiveBalancer, say: Callable[[str], None]) -> None:
         """Each pass is one batch of Megatron's own evaluation, and one update."""
@@ -42,7 +57,7 @@ class Calibration:
         if not passes:
             return
         samples = passes * config.validation.eval_global_batch_size
-        iterators = [_last_samples(loaders[source], samples) for loaders in self._loaders]
+        iterators = [_last_samples(sources[source], samples) for sources in self._sources]
         interleaved = config.model.transformer.virtual_pipeline_model_parallel_size is not None
         # Past the job's time limit, an evaluation returns early and leaves the model in evaluation mode.
         kept = state.consumed_valid_samples, config.train.exit_duration_in_mins
@@ -50,14 +65,10 @@ class Calibration:
         for done in range(passes):
             with controller.calibrating(rule.calibrating(done)):
                 training.evaluate(
-                    self._train["forward_step_func"],
-                    iterators if interleaved else iterators[0],
-                    self._train["model"],
-                    None,
-                    self._train["config"],
+                    data_iterator=iterators if interleaved else iterators[0],
+                    process_non_loss_data_func=None,
                     eval_iters=1,
-                    pg_collection=self._train.get("pg_collection"),
-                    p2p_communicator=self._train.get("p2p_communicator"),
+                    **self._train,
                 )
         state.consumed_valid_samples, config.train.exit_duration_in_mins = kept
 
@@ -69,16 +80,9 @@ class Calibration:
         config, unknown = get_run_config(), 2**62
         trained = config.train.train_samples or config.train.train_iters * config.train.global_batch_size
         spare = [unknown, unknown]  # some ranks read no data
-        if config.data.dataloader.dataloader_type == "external":
-            spare = [0, 0]
-        else:
-            for train, valid in self._loaders:
-                if train is not None:
-                    in_order = isinstance(train.batch_sampler, MegatronPretrainingSampler)
-                    spare = [
-                        (len(train.dataset) - trained) * in_order,
-                        0 if valid is None else len(valid.dataset),
-                    ]
+        for train, valid in self._sources:
+            if train is not None:
+                spare = [(len(train.dataset) - trained) * train.in_order, len(valid.dataset) if valid else 0]
         agreed = torch.tensor(spare, device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MIN)
         batch = config.validation.eval_global_batch_size
@@ -86,17 +90,24 @@ class Calibration:
         return passes.index(max(passes)), max(passes)
 
 
-def _last_samples(loader: Any, count: int) -> RerunDataIterator | None:
-    """A loader of its own, so that Megatron's stay where they are."""
-    if loader is None:
+def _source(loader: Any) -> Source | None:
+    """Nothing for an `external` loader, which cannot be read twice."""
+    if loader is None or get_run_config().data.dataloader.dataloader_type == "external":
         return None
-    config, size = get_run_config(), len(loader.dataset)
-    group = parallel_state.get_data_parallel_group()
-    sampler = MegatronPretrainingSampler(
-        size, size - count, config.validation.eval_micro_batch_size, group.rank(), group.size()
+    return Source(
+        loader.dataset, loader.collate_fn, isinstance(loader.batch_sampler, MegatronPretrainingSampler)
     )
+
+
+def _last_samples(source: Source | None, count: int) -> RerunDataIterator | None:
+    """Through a loader of its own, so that Megatron's stay where they are."""
+    if source is None:
+        return None
+    size, group = len(source.dataset), parallel_state.get_data_parallel_group()
+    micro_batch = get_run_config().validation.eval_micro_batch_size
+    sampler = MegatronPretrainingSampler(size, size - count, micro_batch, group.rank(), group.size())
     # Without a generator of its own, a loader draws from the one that dropout uses on a CPU.
-    own = DataLoader(
-        loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn, generator=torch.Generator()
+    loader = DataLoader(
+        source.dataset, batch_sampler=sampler, collate_fn=source.collate, generator=torch.Generator()
     )
-    return RerunDataIterator(iter(own))
+    return RerunDataIterator(iter(loader))

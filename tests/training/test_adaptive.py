@@ -1,5 +1,8 @@
 """`adaptive` through Megatron's real loop: its arithmetic, its causality, and its calibration."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ from megatron_patches import load_run
 from tests.support.routing import Tape, assert_adaptive_replays
 from tests.support.training import EP, PP, routers
 from tests.training import oracles
-from tests.training.nano import train, trained
+from tests.training.nano import NANO, train, trained
 
 ADAPTIVE = ("balancer=adaptive", "megatron.lr=1e-2")
 SHARDED = ("megatron.use_distributed_optimizer=true", "megatron.overlap_grad_reduce=true")
@@ -175,6 +178,12 @@ def test_padding_moves_no_bias(tmp_path):
     one, other = (trained(tmp_path / str(n), *flags, "megatron.min_lr=0", probe=Padded(n)) for n in (3, 500))
     assert (one.assignments == 4 * 16 * 3).all() and one.bias.any()
     np.testing.assert_allclose(one.bias, other.bias, atol=1e-6)
+
+
+def test_the_job_ends_with_loader_workers_as_on_a_gpu(tmp_path):
+    flags = ("balancer=adaptive", "megatron.num_workers=1", "device=cpu", f"run.dir={tmp_path}")
+    command = [sys.executable, "-m", "megatron_patches", "train", NANO, *flags]
+    assert b"Finished" in subprocess.run(command, capture_output=True, timeout=200, check=True).stdout
 
 
 class Bypass:
