@@ -75,7 +75,7 @@ def sigmoid(logits):
 
 
 class Adaptive:
-    """One router under the rule of docs/method.md, token by token."""
+    """One router under the rule of docs/adaptive.md, token by token."""
 
     def __init__(self, bias_E, topk):
         self.bias, self.topk = np.array(bias_E, float), topk
