@@ -14,8 +14,9 @@ from megatron_patches.balancers.base import Balancer, centred, load_error
 
 #: A bias moves at most this many units at once. An overload grows exponentially, so this ends any.
 LARGEST_MOVE = 4.0
-#: Scores that tie have no gap, and still need a bias that moves.
-SMALLEST_UNIT = 1e-6
+#: Scores that tie have no gap, and still need a bias that moves. At the other end, tokens that are all
+#: alike leave only gaps that the bias itself has opened, and each move would widen the next.
+SMALLEST_UNIT, LARGEST_UNIT = 1e-6, 0.1
 FIRST_RATE, LOWEST_RATE = 0.7, 0.15
 TREND_DECAY = 0.9
 #: The share of a lasting error that a step's micro-batches correct between them.
@@ -132,5 +133,5 @@ class AdaptiveBalancer(Balancer):
         return AdaptiveState(state.bias + self.gain * move_LE, trend_LE, shift_LE, rate_L)
 
     def _move(self, error_LE: Tensor, survey: Survey) -> Tensor:
-        measured_L1 = (survey.gap / survey.tokens.clamp(min=1)).clamp(min=SMALLEST_UNIT)[..., None]
+        measured_L1 = (survey.gap / survey.tokens.clamp(min=1)).clamp(SMALLEST_UNIT, LARGEST_UNIT)[..., None]
         return error_LE.clamp(min=-LARGEST_MOVE) * (measured_L1 if self.unit is None else self.unit)

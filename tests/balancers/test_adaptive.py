@@ -13,12 +13,12 @@ EXPERTS, TOP_K, TOKENS = 64, 2, 2048
 STILL = torch.zeros(1, EXPERTS)
 
 
-def maxvios(balancer, batches):
+def maxvios(balancer, batches, topk=TOP_K):
     """One micro-batch a step, and weights that the optimizer does not move."""
     state, found = balancer.init(STILL), []
     for scores_TE in batches:
-        counts = (scores_TE + state.bias).topk(TOP_K).indices.flatten().bincount(minlength=EXPERTS)[None]
-        survey = Survey(*AdaptiveBalancer.survey(scores_TE, state.bias[0], TOP_K).sum(0)[:, None])
+        counts = (scores_TE + state.bias).topk(topk).indices.flatten().bincount(minlength=EXPERTS)[None]
+        survey = Survey(*AdaptiveBalancer.survey(scores_TE, state.bias[0], topk).sum(0)[:, None])
         state = balancer.update(state, counts, Evidence(survey, STILL, STILL))
         found.append(float(counts.max() / counts.float().mean() - 1))
     return np.array(found)
@@ -60,6 +60,12 @@ def test_the_trend_removes_the_lag_behind_a_steady_drift():
         for trend in (True, False)
     )
     assert ours < 0.6 * without
+
+
+@pytest.mark.parametrize("topk", [1, 8, 32])
+def test_it_recovers_from_a_stretch_of_identical_tokens_that_no_bias_can_spread(topk):
+    alike = [next(batches(1, 0.1))[:1].expand(16, -1)] * 300
+    assert maxvios(AdaptiveBalancer(), [*alike, *batches(30, 0.1)], topk)[-5:].mean() < 0.7
 
 
 def test_equal_scores_and_a_router_that_takes_every_expert_stay_finite():

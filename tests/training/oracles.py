@@ -92,7 +92,7 @@ class Adaptive:
             counts.append(np.bincount(chosen.ravel(), minlength=len(offset)))
             sampled += list(x_SBH[::-16].reshape(-1, x_SBH.shape[-1]))
             tops += list(np.sort(keys_SBE[::-16].reshape(-1, len(offset)))[:, ::-1])
-            unit = self.topk * np.mean([top[self.topk - 1] - top[self.topk] for top in tops])
+            unit = min(0.1, self.topk * np.mean([top[self.topk - 1] - top[self.topk] for top in tops]))
             error = 1 - counts[-1] / counts[-1].mean()
             offset = offset + unit * np.maximum(1.5 / (len(micro_batches) + 1) * error, -4)
         total = np.sum(counts, axis=0)
