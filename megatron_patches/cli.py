@@ -187,7 +187,9 @@ def study(
         Path | None,
         Option(help="Text or prepared data for continued pretraining.  [default: torch's C++ headers]"),
     ] = None,
-    jobs: Annotated[int | None, Option(min=1, help="Runs at a time.  [default: one a core]")] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Runs at a time.  [default: one a core, and at most 8 a GPU]")
+    ] = None,
 ) -> None:
     """Compare all balancers over scenarios and seeds. The same command resumes."""
     from megatron_patches.study import run_study

@@ -22,6 +22,8 @@ from megatron_patches.runs.summary import describe_step
 
 #: `tiny`'s matrices are too small for more.
 MAX_THREADS = 4
+#: A run of the study takes about 3 GB of a GPU, and eight of them keep it busy.
+RUNS_A_GPU = 8
 #: How long an interrupted run gets to save its checkpoint.
 STOP_SECONDS = 15
 
@@ -85,17 +87,26 @@ class Training:
         return 0, "starting"
 
 
-def train_all(trainings: Sequence[Training], at_once: int | None = None, gpus: Sequence[str] = ()) -> None:
-    """Finished runs are kept, and stopped ones resume. By default a run has a core; `gpus` are shared out."""
+def train_all(
+    trainings: Sequence[Training],
+    at_once: int | None = None,
+    gpus: Sequence[str] = (),
+    keep_going: bool = False,
+) -> None:
+    """Finished runs are kept, and stopped ones resume. By default a run has a core; `gpus` are shared out.
+
+    A failure stops all runs. With `keep_going`, one that comes after the run's first step is only printed:
+    a model that diverges says nothing of the others, but a config that is refused does.
+    """
     waiting = [training for training in trainings if not training.is_finished]
     if not waiting:
         return
     cores = _usable_cores()
-    at_once = min(at_once or cores, len(waiting))
+    at_once = min(at_once or min(cores, RUNS_A_GPU * len(gpus) or cores), len(waiting))
     print(f"Training {len(waiting)} of {len(trainings)} runs, {at_once} at a time.", flush=True)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _train(list(waiting), at_once, cores, gpus)
+        _train(list(waiting), at_once, cores, gpus, keep_going)
     except KeyboardInterrupt:
         print("\nStopping. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)
@@ -105,7 +116,7 @@ def train_all(trainings: Sequence[Training], at_once: int | None = None, gpus: S
     print()
 
 
-def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str]) -> None:
+def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str], keep_going: bool) -> None:
     console, printed_at = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), -math.inf
     columns = ("{task.description}", progress.BarColumn(bar_width=16), "{task.fields[line]}")
     running: dict[int, tuple[Training, progress.TaskID]] = {}
@@ -114,8 +125,7 @@ def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str
     with progress.Progress(
         *columns, console=console, auto_refresh=False, disable=not console.is_interactive
     ) as bars:
-        while waiting or running:
-            ready = [t for t in waiting if t.after is None or t.after.is_finished]
+        while (ready := [t for t in waiting if t.after is None or t.after.is_finished]) or running:
             free = [slot for slot in range(at_once) if slot not in running]
             # Runs that start with no others left to come may have the spare cores.
             threads = max(1, min(cores // min(at_once, len(waiting) + len(running)), MAX_THREADS))
@@ -128,12 +138,19 @@ def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str
             is_due = bars.disable and time.monotonic() - printed_at >= PLAIN_LINE_SECONDS
             printed_at = time.monotonic() if is_due else printed_at
             for slot, (training, task) in list(running.items()):
-                (news, has_ended), (done, line) = training.news(), training.status()
+                done, line = training.status()
+                try:
+                    news, has_ended = training.news()
+                except UserError as failure:
+                    if not (keep_going and training.status()[0]):
+                        raise
+                    news, has_ended = [str(failure)], True
                 bars.update(task, completed=done, line=line)
                 if has_ended:
                     del running[slot]
                     bars.remove_task(task)
-                    line = f"finished ({total - len(waiting) - len(running)} of {total})"
+                    ending = "finished" if training.is_finished else "failed"
+                    line = f"{ending} ({total - len(waiting) - len(running)} of {total})"
                 for said in news + [line] * (has_ended or is_due):
                     console.print(f"{training.name}: {said}")
             bars.refresh()

@@ -27,7 +27,7 @@ class AdaptiveState(NamedTuple):
     bias: Tensor
     #: How far the bias that balances the load has lately moved in a step.
     trend: Tensor
-    #: The last step's shift, `u`.
+    #: The last step's shift, `u`; none if the bias was held.
     shift: Tensor
     #: Per layer, the share of a shift that is applied.
     rate: Tensor
@@ -59,12 +59,13 @@ class AdaptiveBalancer(Balancer):
 
     A bias that rises by one unit, the survey's mean gap, raises its expert's load by about `m`.
 
-        u = centre(offset + unit * e)
+        u = centre(offset + unit * max(e, -4))
         rate = clamp(rate * exp(cos(u, u_prev)), 0.15, 1)
-        trend = 0.9 * trend + u * rate^2 / (4 - 2 * rate)
+        trend = clamp(0.9 * trend, 4 units) + u * rate^2 / (4 - 2 * rate)
         b += centre(rate * u + trend - sigmoid' * push)
 
-    `gain` is for schedules. The other fields switch parts off, for ablations.
+    `gain` is for schedules. It also scales what the rate and the trend learn, or they would wind up on an
+    error that a held bias leaves standing. The other fields switch parts off, for ablations.
     """
 
     name = "adaptive"
@@ -112,26 +113,29 @@ class AdaptiveBalancer(Balancer):
     def nudge(self, counts_LE: Tensor, survey: Survey, micro_batches: int) -> Tensor:
         """What one micro-batch adds to the bias for the rest of its step."""
         share = self.within_step * WITHIN_STEP / (micro_batches + 1)
-        return self.gain * self._move(share * load_error(counts_LE).nan_to_num(0), survey)
+        error_LE = share * load_error(counts_LE).nan_to_num(0)
+        return self.gain * error_LE.clamp(min=-LARGEST_MOVE) * self._unit(survey)
 
     def step(self, state: AdaptiveState, counts_LE: Tensor, evidence: Evidence | None) -> AdaptiveState:
         if not isinstance(evidence, Evidence):
             raise ValueError("adaptive needs update(state, counts, Evidence(survey, offset, push))")
-        survey = evidence.survey
-        shift_LE = centred(evidence.offset + self._move(load_error(counts_LE), survey))
+        survey, unit_L1 = evidence.survey, self._unit(evidence.survey)
+        shift_LE = centred(evidence.offset + load_error(counts_LE).clamp(min=-LARGEST_MOVE) * unit_L1)
         # Errors that repeat are lag, and errors that reverse are noise that was chased.
         agreement_L = F.cosine_similarity(shift_LE, state.shift, dim=-1, eps=1e-20)
-        rate_L = (state.rate * agreement_L.exp()).clamp(LOWEST_RATE, 1)
+        rate_L = (state.rate * (self.gain * agreement_L).exp()).clamp(LOWEST_RATE, 1)
         if self.rate is not None:
             rate_L = torch.full_like(rate_L, self.rate)
         rate_L1 = rate_L[..., None]
-        trend_LE = self.trend * (TREND_DECAY * state.trend + shift_LE * rate_L1**2 / (4 - 2 * rate_L1))
+        # A jump that was measured in a large unit must not go on pushing once the unit is small again.
+        kept_LE = (TREND_DECAY * state.trend).clamp(-LARGEST_MOVE * unit_L1, LARGEST_MOVE * unit_L1)
+        trend_LE = self.trend * (kept_LE + self.gain * shift_LE * rate_L1**2 / (4 - 2 * rate_L1))
         # A token that is about to choose an expert, or to leave it, has this score for it.
         score_LE = ((survey.cutoff / survey.tokens.clamp(min=1))[..., None] - state.bias).clamp(0, 1)
         ahead_LE = self.feed_forward * score_LE * (1 - score_LE) * evidence.push
         move_LE = centred(rate_L1 * shift_LE + trend_LE - ahead_LE)
-        return AdaptiveState(state.bias + self.gain * move_LE, trend_LE, shift_LE, rate_L)
+        return AdaptiveState(state.bias + self.gain * move_LE, trend_LE, self.gain * shift_LE, rate_L)
 
-    def _move(self, error_LE: Tensor, survey: Survey) -> Tensor:
+    def _unit(self, survey: Survey) -> Tensor:
         measured_L1 = (survey.gap / survey.tokens.clamp(min=1)).clamp(SMALLEST_UNIT, LARGEST_UNIT)[..., None]
-        return error_LE.clamp(min=-LARGEST_MOVE) * (measured_L1 if self.unit is None else self.unit)
+        return measured_L1 if self.unit is None else torch.full_like(measured_L1, self.unit)

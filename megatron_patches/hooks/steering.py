@@ -132,7 +132,7 @@ class Chunk:
         if self._seen is None or not self.contributes:
             return
         router, picked = self.routers[index], slice((len(x_SBH) - 1) % STRIDE, None, STRIDE)
-        x_TH = x_SBH[picked].flatten(0, -2)
+        x_TH = x_SBH[picked].flatten(0, -2).contiguous()  # Transformer Engine's product takes no strides
         terms_T3 = self.rule.survey(router.gating(x_TH).float().sigmoid(), router.expert_bias, router.topk)
         terms_TX = torch.cat((terms_T3, x_TH), dim=1)
         if real_T1 is not None:

@@ -14,12 +14,13 @@ from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
 from megatron_patches.data.prepare import MANIFEST_FILE, prepare, read_manifest
 from megatron_patches.data.selection import Selection, select_data
+from megatron_patches.data.sources import list_files
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.pool import Training, train_all
-from megatron_patches.runs.report.comparison import Comparison
+from megatron_patches.runs.report.comparison import SEED, Comparison
 from megatron_patches.runs.report.page import render_page
 from megatron_patches.runs.report.table import Table
-from megatron_patches.runs.store import load_run, write_atomically
+from megatron_patches.runs.store import FINISHED_FILE, load_run, write_atomically
 from megatron_patches.study import report
 from megatron_patches.study.design import CONTINUED, PRETRAINED_BY, STANDARD, Arms, design
 from megatron_patches.study.results import Results, Runs
@@ -34,7 +35,7 @@ Trainings = dict[tuple[str, str, int], Training]
 def run_study(
     words: list[str], out: Path, seeds: int, only: list[str], other: Path | None, jobs: int | None
 ) -> None:
-    """`words` are a config, if any, and its overrides. The results include the arms of earlier calls."""
+    """`words` are a config, if any, and its overrides. The results include the runs of earlier calls."""
     if not words or ("=" in words[0] and not Path(words[0]).is_file()):
         words = ["study-large" if _gpus(load_config("study", words)) else "study", *words]
     config = load_config(words[0], words[1:])
@@ -45,15 +46,18 @@ def run_study(
     continues = any(scenario == CONTINUED for scenario, _ in wanted)
     texts = _other_texts(other, data) if continues else []
 
-    _claim(out, config, data, other)
     other_data = other if other and not texts else out / OTHER_DATA
+    _claim(out, config, data, _identity(other, texts) if continues else None)
     if texts and not (other_data / MANIFEST_FILE).exists():
         assert data.tokenizer_file is not None
         print(f"Preparing the text for continued pretraining in {other_data}", flush=True)
         prepare(texts, other_data, str(data.tokenizer_file.parent))
     trainings = _trainings(words, scenarios, seeds, out, other_data)
-    train_all([t for key, t in trainings.items() if key[:2] in wanted], jobs, _gpus(config))
-    _write_results(trainings, scenarios, out)
+    chosen = [training for key, training in trainings.items() if key[:2] in wanted]
+    train_all(chosen, jobs, _gpus(config), keep_going=True)
+    _write_results(scenarios, out)
+    if missing := [training.name for training in chosen if not training.is_finished]:
+        raise UserError(f"The results lack {', '.join(missing)}. The same command tries these again.")
 
 
 def _gpus(config: Config) -> list[str]:
@@ -104,7 +108,16 @@ def _other_texts(other: Path | None, data: Selection) -> list[Path]:
     return []
 
 
-def _claim(out: Path, config: Config, data: Selection, other: Path | None) -> None:
+def _identity(other: Path | None, texts: list[Path]) -> str:
+    """Tells the data of continued pretraining from other data, wherever they are stored."""
+    if other is None:
+        return "torch's headers"
+    if not texts:
+        return str(read_manifest(other)["sha256"][:16])
+    return f"{sum(path.stat().st_size for path in list_files(texts)):,} bytes of text"
+
+
+def _claim(out: Path, config: Config, data: Selection, other: str | None) -> None:
     """Finished runs are never started again, so nothing else would notice that they had other settings."""
     settings = {f"megatron.{name}": _as_number(value) for name, value in config.megatron.items()}
     settings |= {
@@ -112,25 +125,33 @@ def _claim(out: Path, config: Config, data: Selection, other: Path | None) -> No
         "architecture": config.architecture,
         "run.window": config.run.window,
     }
-    settings["--other"] = other and str(other.resolve())
     path = out / INFO_FILE
-    if path.exists():
-        try:
-            version, saved = itemgetter("format", "settings")(json.loads(path.read_bytes()))
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{path} is damaged or is not ours.") from None
-        if version != FORMAT:
-            raise UserError(f"{out} has format {version}; this release reads format {FORMAT}. Upgrade it.")
-        if changed := [key for key in settings | saved if settings.get(key) != saved.get(key)]:
-            if any(out.glob("*/*/*/steps.bin")):
-                raise UserError(
-                    f"{out} holds a study with another {', '.join(changed)}. Choose another --out."
-                )
-            shutil.rmtree(out / OTHER_DATA, ignore_errors=True)  # its first run was refused
-    elif out.exists() and (not out.is_dir() or any(out.iterdir())):
+    saved = _read_settings(path) if path.exists() else {}
+    if not saved and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and holds no study. Choose another --out.")
+    settings["--other"] = other or saved.get("--other")
+    changed = [key for key in settings | saved if settings.get(key) != saved.get(key)]
+    # A setting that no run has trained with yet, such as one that was refused, is free to change.
+    if used := [
+        key for key in changed if any(out.glob(f"{CONTINUED if key == '--other' else '*'}/*/*/steps.bin"))
+    ]:
+        raise UserError(f"{out} holds a study with another {', '.join(used)}. Choose another --out.")
+    if changed:
+        shutil.rmtree(out / OTHER_DATA, ignore_errors=True)
     out.mkdir(parents=True, exist_ok=True)
     write_atomically(path, json.dumps({"format": FORMAT, "settings": settings}, indent=1).encode())
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    try:
+        version, settings = itemgetter("format", "settings")(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged or is not ours.") from None
+    if version != FORMAT:
+        raise UserError(
+            f"{path.parent} has format {version}; this release reads format {FORMAT}. Upgrade it."
+        )
+    return dict(settings)
 
 
 def _as_number(value: Any) -> Any:
@@ -159,19 +180,21 @@ def _trainings(words: list[str], scenarios: dict[str, Arms], seeds: int, out: Pa
     return trainings
 
 
-def _write_results(trainings: Trainings, scenarios: dict[str, Arms], out: Path) -> None:
+def _write_results(scenarios: dict[str, Arms], out: Path) -> None:
     runs: Runs = {}
-    for key in sorted(
-        trainings, key=lambda k: (list(scenarios).index(k[0]), list(scenarios[k[0]]).index(k[1]))
-    ):
-        if trainings[key].is_finished:
-            runs.setdefault(key[0], {}).setdefault(key[1], {})[key[2]] = load_run(trainings[key].folder)
+    for scenario, arms in scenarios.items():
+        for arm in arms:
+            for marker in sorted(out.glob(f"{scenario}/{arm}/seed*/{FINISHED_FILE}")):
+                run = load_run(marker.parent)
+                runs.setdefault(scenario, {}).setdefault(arm, {})[run.info["settings"][SEED]] = run
+    if not runs:
+        return
     results = Results(runs)
     tables = [report.scenario_table(results, scenario) for scenario in runs] + [report.verdicts(results)]
     text = "\n\n".join(filter(None, tables)) + "\n"
     write_atomically(out / "results.md", text.encode())
     write_atomically(out / "maxvio.png", report.render_plot(results))
-    for scenario, arms in runs.items():
-        comparison = Comparison([run.folder for seeds in arms.values() for run in seeds.values()])
+    for scenario, finished in runs.items():
+        comparison = Comparison([run.folder for seeds in finished.values() for run in seeds.values()])
         write_atomically(out / f"{scenario}.html", render_page(comparison, Table(comparison)).encode())
     print(f"{text}\nTables, plot and a report for each scenario: {out.absolute()}")

@@ -22,16 +22,15 @@ def verdicts(results: Results) -> str:
         if contests := results.reached(target):
             cells = {name: f"{contest.factor:.2f} ({contest.rival})" for name, contest in contests.items()}
             factor = geometric_mean(contest.factor for contest in contests.values())
-            verdict = (
-                _verdict(factor >= target.factor) if len(contests) == len(FROM_SCRATCH) else "incomplete"
-            )
+            complete = sum(contest.is_complete for contest in contests.values()) == len(FROM_SCRATCH)
+            verdict = _verdict(factor >= target.factor, complete)
             row = [target.title, *(cells.get(name, "-") for name in scenarios)]
             balance.append([*row, f"{factor:.2f}", f"{target.factor:g}", verdict])
     loss = [["Validation loss", "adaptive", "Best rival", "Difference", "The rival's range over seeds", ""]]
     for scenario in results.runs:
         if contest := results.contest(scenario, "loss"):
             ours, theirs, spread = contest.ours.mean(), contest.theirs.mean(), np.ptp(contest.theirs)
-            verdict = _verdict(ours - theirs <= spread) if len(contest.ours) > 1 else "incomplete"
+            verdict = _verdict(ours - theirs <= spread, contest.is_complete)
             row = [scenario, f"{ours:.3f}", f"{theirs:.3f} ({contest.rival})", f"{ours - theirs:+.3f}"]
             loss.append([*row, f"{spread:.3f}", verdict])
     return "\n\n".join(_table(rows) for rows in (balance, loss) if len(rows) > 1)
@@ -66,8 +65,8 @@ def render_plot(results: Results) -> bytes:
     return save_figure(figure, list(lines.values()), list(lines), "png")
 
 
-def _verdict(is_met: bool) -> str:
-    return "met" if is_met else "missed"
+def _verdict(is_met: bool, is_complete: bool) -> str:
+    return "incomplete" if not is_complete else "met" if is_met else "missed"
 
 
 def _number(value: float, name: str) -> str:

@@ -13,6 +13,7 @@ from megatron_patches.study.design import FROM_SCRATCH, ONE_BATCH, RIVALS
 #: For each scenario and arm, its finished runs by their seed.
 Runs = dict[str, dict[str, dict[int, Run]]]
 
+FEWEST_SEEDS = 3
 MEASURES = {
     "worst": "Worst",
     "avg": "Avg",
@@ -78,6 +79,8 @@ class Contest(NamedTuple):
     ours: Array
     rival: str
     theirs: Array
+    #: Enough for a verdict: `id` and `quantile` both took part, with `FEWEST_SEEDS`.
+    is_complete: bool
 
     @property
     def factor(self) -> float:
@@ -107,7 +110,10 @@ class Results:
             return None
         of = {who: np.array([arms[who][seed][name] for seed in seeds]) for who in (arm, *rivals)}
         best = min(rivals, key=lambda rival: geometric_mean(of[rival]))
-        return Contest(of[arm], best, of[best]) if np.isfinite(of[arm] + of[best]).all() else None
+        is_complete = {"id", "quantile"} <= set(rivals) and len(seeds) >= FEWEST_SEEDS
+        return (
+            Contest(of[arm], best, of[best], is_complete) if np.isfinite(of[arm] + of[best]).all() else None
+        )
 
     def reached(self, target: Target) -> dict[str, Contest]:
         contests = {scenario: self.contest(scenario, target.measure, target.arm) for scenario in FROM_SCRATCH}

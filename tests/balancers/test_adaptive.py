@@ -1,5 +1,7 @@
 """`adaptive` as another trainer would drive it, on scores whose balance point is known."""
 
+from itertools import chain, repeat
+
 import numpy as np
 import pytest
 import torch
@@ -13,15 +15,19 @@ EXPERTS, TOP_K, TOKENS = 64, 2, 2048
 STILL = torch.zeros(1, EXPERTS)
 
 
-def maxvios(balancer, batches, topk=TOP_K):
-    """One micro-batch a step, and weights that the optimizer does not move."""
+def loads(balancer, batches, topk=TOP_K, gains=()):
+    """`n / m` in each step: one micro-batch, and weights that the optimizer does not move."""
     state, found = balancer.init(STILL), []
-    for scores_TE in batches:
+    for scores_TE, gain in zip(batches, chain(gains, repeat(1)), strict=False):
         counts = (scores_TE + state.bias).topk(topk).indices.flatten().bincount(minlength=EXPERTS)[None]
         survey = Survey(*AdaptiveBalancer.survey(scores_TE, state.bias[0], topk).sum(0)[:, None])
-        state = balancer.update(state, counts, Evidence(survey, STILL, STILL))
-        found.append(float(counts.max() / counts.float().mean() - 1))
-    return np.array(found)
+        state = balancer.scaled(gain).update(state, counts, Evidence(survey, STILL, STILL))
+        found.append(counts[0] / counts.float().mean())
+    return torch.stack(found).numpy()
+
+
+def maxvios(*args):
+    return loads(*args).max(1) - 1
 
 
 def batches(steps, width, lead=1.0, drift=0.0, seed=0):
@@ -66,6 +72,18 @@ def test_the_trend_removes_the_lag_behind_a_steady_drift():
 def test_it_recovers_from_a_stretch_of_identical_tokens_that_no_bias_can_spread(topk):
     alike = [next(batches(1, 0.1))[:1].expand(16, -1)] * 300
     assert maxvios(AdaptiveBalancer(), [*alike, *batches(30, 0.1)], topk)[-5:].mean() < 0.7
+
+
+@pytest.mark.parametrize("gain", [0, 0.01])
+def test_a_bias_that_was_held_does_not_overshoot_when_it_is_let_go(gain):
+    held, fresh = (loads(AdaptiveBalancer(), batches(n + 20, 0.02), gains=[gain] * n)[n:] for n in (30, 0))
+    assert (held == 0).sum() <= 2 * (fresh == 0).sum()
+
+
+def test_experts_that_took_everything_at_once_are_soon_in_use_again():
+    jump = 0.35 * (torch.arange(EXPERTS) < TOP_K)
+    found = loads(AdaptiveBalancer(), (scores + jump for scores in batches(50, 0.01, lead=0)))
+    assert found[0].max() == EXPERTS / TOP_K and found[35:].min() > 0.3
 
 
 def test_equal_scores_and_a_router_that_takes_every_expert_stay_finite():

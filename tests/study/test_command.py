@@ -10,6 +10,7 @@ from megatron_patches import load_run
 from megatron_patches.config import load_config
 from megatron_patches.data.builtin import builtin_files
 from megatron_patches.errors import UserError
+from megatron_patches.pool import Training, train_all
 from megatron_patches.study import run_study
 from megatron_patches.study.design import design
 from megatron_patches.train.flags import read_flags
@@ -81,3 +82,16 @@ def test_a_folder_with_other_files_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no study"):
         study(tmp_path)
     assert (tmp_path / "results.md").read_text() == "mine"
+
+
+def test_a_run_that_diverges_leaves_the_others_going_but_a_refused_config_does_not(tmp_path, capsys):
+    def training(name, *overrides, after=None):
+        return Training(name, [NANO, "device=cpu", *overrides], tmp_path / name, after)
+
+    diverging, sound = training("diverging", "megatron.lr=1e30", "megatron.clip_grad=0"), training("sound")
+    dependent = training("dependent", after=diverging)
+    train_all([diverging, dependent, sound], at_once=1, keep_going=True)
+    assert sound.is_finished and not dependent.folder.exists()
+    assert "diverging: failed" in capsys.readouterr().out
+    with pytest.raises(UserError, match="The refused run did not finish"):
+        train_all([training("refused", "balancer=qantile")], keep_going=True)

@@ -30,11 +30,11 @@ def test_the_measures_leave_mtp_out_and_take_the_last_window(tmp_path):
 
 
 def results(folder, scenarios):
-    """`id` has the lower Worst and `quantile` the lower Avg. The third seed of `adaptive` has no rival."""
+    """`id` has the lower Worst and `quantile` the lower Avg. The fourth seed of `adaptive` has no rival."""
     arms = {
-        "adaptive": {1: ([1, 1], 3.2), 2: ([4, 4], 3.4), 3: ([99, 99], 9)},
-        "id": {1: ([4, 4], 3.0), 2: ([16, 16], 3.1)},
-        "quantile": {1: ([6, 0], 3.3), 2: ([24, 0], 3.3)},
+        "adaptive": {1: ([1, 1], 3.2), 2: ([4, 4], 3.4), 3: ([2, 2], 3.3), 4: ([99, 99], 9)},
+        "id": {1: ([4, 4], 3.0), 2: ([16, 16], 3.1), 3: ([8, 8], 3.05)},
+        "quantile": {1: ([6, 0], 3.3), 2: ([24, 0], 3.3), 3: ([12, 0], 3.3)},
         "sign": {1: ([0.1, 0.1], 1), 2: ([0.1, 0.1], 1)},
     }
     return Results(
@@ -68,10 +68,17 @@ def test_each_measure_has_its_own_best_rival_and_a_miss_is_called_one(tmp_path):
     assert cells(verdicts, "Avg MaxVio")[::2] == ["3.00 (quantile)", "3.00 (quantile)", "2"]
     assert cells(verdicts, "Avg MaxVio")[3::2] == ["4.50", "met"]
     assert cells(verdicts, "standard") == ["3.300", "3.050 (id)", "+0.250", "0.100", "missed"]
-    assert cells(report.scenario_table(found, "standard"), "id")[:3] == ["2", "8.0 (4.0-16.0)", "8.00"]
+    assert cells(report.scenario_table(found, "standard"), "id")[:3] == ["3", "8.0 (4.0-16.0)", "8.00"]
     assert report.render_plot(found).startswith(b"\x89PNG")
 
 
 def test_no_verdict_is_given_on_fewer_than_three_scenarios(tmp_path):
     verdicts = report.verdicts(results(tmp_path, {"standard": 10, "top-10": 10}))
     assert cells(verdicts, "Worst MaxVio")[-3:] == ["40.00", "5", "incomplete"]
+
+
+def test_no_verdict_is_given_without_quantile_or_on_two_seeds(tmp_path):
+    runs = results(tmp_path, {"standard": 10, "high-lr": 10, "top-10": 10}).runs
+    whole = runs["top-10"]
+    for arms in ({arm: whole[arm] for arm in ("adaptive", "id")}, whole | {"id-half": whole["sign"]}):
+        assert cells(report.verdicts(Results(runs | {"top-10": arms})), "Worst MaxVio")[-1] == "incomplete"

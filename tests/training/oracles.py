@@ -100,7 +100,9 @@ class Adaptive:
         shift -= shift.mean()
         agreement = shift @ self.shift / (np.linalg.norm(shift) * np.linalg.norm(self.shift) or 1)
         self.rate, self.shift = np.clip(self.rate * np.exp(agreement), 0.15, 1), shift
-        self.trend = 0.9 * self.trend + self.rate**2 / (2 * (2 - self.rate)) * shift
+        self.trend = (
+            np.clip(0.9 * self.trend, -4 * unit, 4 * unit) + self.rate**2 / (2 * (2 - self.rate)) * shift
+        )
         score = np.clip(np.mean([top[self.topk - 1] for top in tops]) - self.bias, 0, 1)
         mean_input = np.mean(sampled, axis=0)
         push = logits_after(mean_input) - logits_before(mean_input)
