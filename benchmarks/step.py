@@ -157,6 +157,7 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--slice", action="store_true")
     parser.add_argument("--balancer", action="store_true")
+    parser.add_argument("--adaptive", action="store_true", help="with --balancer: also time `adaptive`")
     parser.add_argument("--warm-up", action="store_true", help="only fill the compilers' caches")
     parser.add_argument("--into", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -169,7 +170,8 @@ def main():
         compare(" ".join(options.words), options.words)
     if options.slice:
         compare("Four layers and MTP of Small, 768 experts, SGD", SLICE)
-    for balancer in (["balancer=id"], ["balancer=adaptive", "balancer.calibration=0"]) * options.balancer:
+    balancers = [["balancer=id"]] + [["balancer=adaptive", "balancer.calibration=0"]] * options.adaptive
+    for balancer in balancers * options.balancer:
         result = timed_run([*FULL_DEPTH, *balancer], "--balancer")
         print(f"All 21 layers of Small with narrow experts, {balancer[0]}: {describe(result)}")
         share = result["balancing"] / result["seconds"]
