@@ -166,7 +166,7 @@ def export(
 
 @app.command()
 def demo(out: Annotated[Path, Option(help="Where the runs and the report go.")] = Path("runs/demo")) -> None:
-    """Train `tiny` with each balancer, and compare them."""
+    """Train `tiny` with the paper's four balancers and `adaptive`, and compare them."""
     from megatron_patches.demo import run_demo
 
     run_demo(out)
@@ -175,7 +175,10 @@ def demo(out: Annotated[Path, Option(help="Where the runs and the report go.")] 
 @app.command()
 def study(
     config: Annotated[
-        str | None, Argument(help="A YAML file or a preset.  [default: study; with a GPU, study-large]")
+        str | None,
+        Argument(
+            metavar="[CONFIG]", help="A YAML file or a preset.  [default: study; with a GPU, study-large]"
+        ),
     ] = None,
     overrides: Overrides = None,
     out: Annotated[Path, Option(help="Where the runs and the results go.")] = Path("runs/study"),

@@ -1,4 +1,4 @@
-"""`idbal demo`: train `tiny` with each balancer, side by side, and compare the runs."""
+"""`idbal demo`: train `tiny` with five balancers, side by side, and compare the runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
