@@ -22,7 +22,7 @@ from megatron_patches.runs.summary import describe_step
 
 #: `tiny`'s matrices are too small for more.
 MAX_THREADS = 4
-#: A run of the study takes about 3 GB of a GPU, and eight of them keep it busy.
+#: A run of the study takes about 3 GB of a GPU, so this many fit most cards.
 RUNS_A_GPU = 8
 #: How long an interrupted run gets to save its checkpoint.
 STOP_SECONDS = 15

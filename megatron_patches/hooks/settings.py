@@ -38,11 +38,6 @@ _LAYOUT = (
     *("expert_model_parallel_size", "micro_batch_size", "recompute_granularity", "transformer_impl"),
     "train_iters",
 )
-_UNREADABLE = "it cannot read the routers' weights after the optimizer's step"
-_ONLY_WITH_OVERLAP = ("use_layer_wise_distributed_optimizer", "reuse_grad_buf_for_mxfp8_param_ag")
-_NOT_WITH_ADAPTIVE = dict.fromkeys(
-    ("use_megatron_fsdp", "use_torch_fsdp2", *_ONLY_WITH_OVERLAP), _UNREADABLE
-) | {"overlap_moe_expert_parallel_comm": "it needs each micro-batch to be one call of the model"}
 
 
 def router_settings(balancer: Balancer) -> dict[str, Any]:
@@ -88,14 +83,22 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
         raise UserError("In-process restart is not supported; let torchrun or Slurm restart the job.")
     if isinstance(balancer, QuantileBalancer) and args.moe_router_num_groups:
         raise UserError("Megatron's quantile router has no group-limited routing; choose another balancer.")
-    for name in _NOT_WITH_ADAPTIVE if isinstance(balancer, AdaptiveBalancer) else ():
-        if getattr(args, name, None) and (args.overlap_param_gather or name not in _ONLY_WITH_OVERLAP):
-            pair = " with overlap_param_gather" if name in _ONLY_WITH_OVERLAP else ""
-            raise UserError(
-                f"Balancer 'adaptive' does not support megatron.{name}{pair}: {_NOT_WITH_ADAPTIVE[name]}."
-            )
+    if isinstance(balancer, AdaptiveBalancer):
+        _refuse_for_adaptive(args)
     if args.global_batch_size * args.seq_length > MAX_TOKENS_A_STEP:
         raise UserError(f"A step has more than the limit of {MAX_TOKENS_A_STEP:,} tokens.")
+
+
+def _refuse_for_adaptive(args: Namespace) -> None:
+    """It needs each micro-batch as one call of the model, and the weights right after their update."""
+    names = ["overlap_moe_expert_parallel_comm", "use_megatron_fsdp", "use_torch_fsdp2"]
+    found = [name for name in names if getattr(args, name, False)]
+    if args.overlap_param_gather and args.optimizer not in ("adam", "sgd"):  # these shard by layer
+        found.append(f"overlap_param_gather with optimizer {args.optimizer}")
+    if args.overlap_param_gather and args.reuse_grad_buf_for_mxfp8_param_ag:
+        found.append("overlap_param_gather with reuse_grad_buf_for_mxfp8_param_ag")
+    if found:
+        raise UserError(f"Balancer 'adaptive' does not support megatron.{found[0]}. Turn it off, or use id.")
 
 
 def public_arguments(args: Namespace) -> dict[str, Any]:
