@@ -17,6 +17,7 @@ from rich.progress import track
 from torch import Tensor
 
 from megatron_patches.config import Config, load_config
+from megatron_patches.data.checks import require_fit
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
@@ -69,7 +70,7 @@ def measure(run: Path, data: str | None, tokens: int) -> Inspection:
     with quietly():
         adapt_megatron(hardware)
         model, step = load_model(config, hardware, run)
-        selection.require_fit(settings.get("megatron.vocab_size") or model.vocab_size)
+        require_fit(selection.prefixes, settings.get("megatron.vocab_size") or model.vocab_size)
         probes = {
             layer.layer_number: _Probe(layer.mlp.router)
             for layer in model.decoder.layers
@@ -107,9 +108,8 @@ def _select_data(run: Path, config: Config, settings: dict[str, Any], data: str 
 
 def sample_sequences(selection: Selection, tokens: int, length: int) -> list[NDArray[np.int64]]:
     """Up to `tokens` tokens, in sequences that are evenly spaced over the data and never overlap."""
-    items = selection.data_path
-    weighted = not Path(f"{items[0]}.idx").is_file()
-    corpora = [read_tokens(prefix) for prefix in (items[1::2] if weighted else items)]
+    items, corpora = selection.data_path, list(map(read_tokens, selection.prefixes))
+    weighted = len(items) > len(corpora)
     weights = np.array(items[::2] if weighted else [len(corpus) for corpus in corpora], dtype=float)
     ends = np.rint(weights.cumsum() / weights.sum() * math.ceil(tokens / length)).astype(int)
     sequences = []

@@ -1,10 +1,15 @@
 """Faults of megatron-core 0.21.0, and places where it has no extension point."""
 
+import contextlib
 import functools
 import inspect
+import io
+import pickle
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
+
+import torch
 
 from megatron_patches.compat.patch import around, replace
 
@@ -21,6 +26,28 @@ def skip_compiling_prebuilt_helpers() -> None:
 
 
 @functools.cache
+def pickle_tensors_as_zip_files() -> None:
+    """Let ranks send each other pickled tensors, as every save and load does, on torch 2.16.
+
+    Megatron unpickles a tensor with `weights_only`, so that a checkpoint cannot run code. torch pickles
+    one in its old format, which 2.16 refuses to read that way. Writing the new format keeps the protection.
+    """
+    from megatron.core.safe_globals import safe_load_from_bytes
+
+    with contextlib.suppress(pickle.UnpicklingError):
+        pickle.loads(pickle.dumps(torch.zeros(1, device="cpu")))
+        return
+
+    def as_zip_file(storage: Any) -> Any:
+        file = io.BytesIO()
+        torch.save(storage, file)
+        return safe_load_from_bytes, (file.getvalue(),)
+
+    for storage_class in (torch.TypedStorage, torch.UntypedStorage):
+        replace(storage_class, "__reduce__", as_zip_file)
+
+
+@functools.cache
 def send_all_streams_between_stages(streams: int) -> None:
     """Pipeline stages expect tensors of the hidden size; the gated residual sends all of its streams."""
     from megatron.core.pipeline_parallel import schedules
@@ -28,6 +55,15 @@ def send_all_streams_between_stages(streams: int) -> None:
     @around(schedules, "_get_pipeline_hidden_size", "config")
     def widened(original: Callable[[Any], int], config: Any) -> int:
         return streams * original(config)
+
+
+def set_steps_of_sample_schedule(steps: int) -> None:
+    """For `train_samples` under a batch-size schedule, Megatron asks a calculator that it has yet to make."""
+    from megatron.training.config import container
+
+    @around(container, "update_train_iters", "train")
+    def known(original: Callable[[Any], None], train: Any) -> None:
+        train.train_iters = steps
 
 
 def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) -> Callable[[], None]:

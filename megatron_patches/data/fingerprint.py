@@ -4,8 +4,8 @@ import hashlib
 import os
 from pathlib import Path
 
-#: A file of up to BLOCKS * BLOCK_BYTES (256 MiB) is read whole, and a larger one in evenly spaced blocks.
-BLOCKS, BLOCK_BYTES = 1024, 1 << 18
+#: A file of up to BLOCKS * BLOCK_BYTES (64 MiB) is read whole, and a larger one in evenly spaced blocks.
+BLOCKS, BLOCK_BYTES = 1024, 1 << 16
 
 
 def fingerprint(prefix: str | Path) -> str:

@@ -6,41 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from megatron_patches.data import builtin
-from megatron_patches.data.indexed import count_sequences, read_tokens
+from megatron_patches.data.checks import common_tokenizer
+from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
 from megatron_patches.errors import UserError
-
-SAMPLED_PLACES, TOKENS_A_PLACE = 32, 4096
 
 
 @dataclass
 class Selection:
     #: Megatron's `--data-path`.
     data_path: list[str] = field(default_factory=list)
-    #: Tells these data from others, wherever they are stored.
+    #: The weights, and each data set's name and size. A prepared folder is named by its hash.
     fingerprint: list[str] = field(default_factory=list)
+    #: Each data set's prefix.
+    prefixes: list[str] = field(default_factory=list)
     #: The manifest's entry and the file, where a prepared folder brings them.
     tokenizer: dict[str, Any] | None = None
     tokenizer_file: Path | None = None
-
-    def documents(self) -> dict[str, int]:
-        """Each data set's prefix, with its number of documents."""
-        return {item: count_sequences(item) for item in self.data_path if _weight(item) is None}
-
-    def require_fit(self, vocab_size: int) -> None:
-        """Refuse data with a token outside the vocabulary, judging by evenly spaced samples."""
-        for prefix in self.documents():
-            tokens = read_tokens(prefix)
-            starts = np.linspace(0, max(0, len(tokens) - TOKENS_A_PLACE), SAMPLED_PLACES, dtype=np.int64)
-            largest = int(max(tokens[start : start + TOKENS_A_PLACE].max() for start in starts))
-            if largest >= vocab_size:
-                raise UserError(
-                    f"The tokenizer does not fit the data: it has {vocab_size} tokens, "
-                    f"and {prefix} uses id {largest}."
-                )
 
 
 def select_data(items: list[str], say: Callable[[str], None]) -> Selection:
@@ -60,6 +43,7 @@ def select_data(items: list[str], say: Callable[[str], None]) -> Selection:
                 selection,
                 builtin.builtin_corpus(say) if item.lower() == builtin.NAME else Path(item).expanduser(),
             )
+    common_tokenizer(selection.prefixes)
     return selection
 
 
@@ -67,11 +51,6 @@ def _add(selection: Selection, path: Path) -> None:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     if (path / MANIFEST_FILE).is_file():
         manifest, prefix = read_manifest(path), path / PREFIX
-        if selection.tokenizer_file and selection.tokenizer != manifest["tokenizer"]:
-            first = selection.tokenizer_file.parent
-            raise UserError(
-                f"{path} and {first} have different tokenizers. Prepare one with --tokenizer {first}."
-            )
         selection.tokenizer = manifest["tokenizer"]
         selection.tokenizer_file = path / manifest["tokenizer"]["file"]
         name = manifest["sha256"][:16]
@@ -87,6 +66,7 @@ def _add(selection: Selection, path: Path) -> None:
         raise UserError(f"data: {path} does not exist.")
     selection.fingerprint.append(f"{name} ({len(read_tokens(str(prefix)))} tokens)")
     selection.data_path.append(str(prefix.absolute()))
+    selection.prefixes.append(str(prefix.absolute()))
 
 
 def _weight(item: str) -> float | None:

@@ -7,13 +7,14 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.rerun_state_machine import RerunDataIterator
-from megatron.training import get_run_config, get_train_state, training
+from megatron.training import get_args, get_run_config, get_train_state, training
 from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 from torch.utils.data import DataLoader
 
 from megatron_patches.balancers import AdaptiveBalancer
 from megatron_patches.compat import upstream
 from megatron_patches.hooks.controller import Controller
+from megatron_patches.megatron_args import batches
 
 
 class Source(NamedTuple):
@@ -78,7 +79,7 @@ class Calibration:
         Megatron shuffles whole epochs, so a training set is usually longer than the run.
         """
         config, unknown = get_run_config(), 2**62
-        trained = config.train.train_samples or config.train.train_iters * config.train.global_batch_size
+        trained = batches.total_samples(vars(get_args()))
         spare = [unknown, unknown]  # some ranks read no data
         for train, valid in self._sources:
             if train is not None:

@@ -48,6 +48,7 @@ class BalancerCallback(Callback):
         self, balancer: str | dict[str, Any] | Balancer | Config = "id", run_dir: str | Path = "", **run: int
     ) -> None:
         require_supported_megatron()
+        upstream.pickle_tensors_as_zip_files()
         if isinstance(balancer, Balancer):
             balancer = {"name": balancer.name, **asdict(balancer)}
         if not isinstance(balancer, Config):
@@ -217,11 +218,10 @@ class BalancerCallback(Callback):
 
     def _mark_if_finished(self, context: CallbackContext, step: int) -> None:
         plan, state = global_vars.get_run_config().train, context.train_state
-        if plan.train_samples:
-            finished = step == state.iteration and state.consumed_train_samples >= plan.train_samples
-        else:
-            finished = step >= plan.train_iters
-        if finished and self.folder is not None:
+        read_all = step == state.iteration and state.consumed_train_samples >= (
+            plan.train_samples or math.inf
+        )
+        if (read_all or step >= plan.train_iters) and self.folder is not None:
             self.folder.mark_finished(step)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from megatron_patches.balancers import AdaptiveBalancer, AuxLossBalancer, Balancer, QuantileBalancer
 from megatron_patches.config import Config
 from megatron_patches.errors import UserError
+from megatron_patches.megatron_args import batches
 
 #: A step's counts are stored as int32, and the quantile histogram is summed as int32.
 MAX_TOKENS_A_STEP = 2**31 - 1
@@ -36,7 +37,6 @@ _SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|acce
 _LAYOUT = (
     *("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
     *("expert_model_parallel_size", "micro_batch_size", "recompute_granularity", "transformer_impl"),
-    "train_iters",
 )
 
 
@@ -85,7 +85,7 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
         raise UserError("Megatron's quantile router has no group-limited routing; choose another balancer.")
     if isinstance(balancer, AdaptiveBalancer):
         _refuse_for_adaptive(args)
-    if args.global_batch_size * args.seq_length > MAX_TOKENS_A_STEP:
+    if max(size for _, size in batches.schedule(vars(args))) * args.seq_length > MAX_TOKENS_A_STEP:
         raise UserError(f"A step has more than the limit of {MAX_TOKENS_A_STEP:,} tokens.")
 
 
@@ -116,9 +116,8 @@ def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, 
         operational = _OPERATIONAL.search(name) and not _TRAINING.match(name)
         if value is not None and not operational and name not in derived:
             settings[f"megatron.{name}"] = value
-    return settings, {"kernels": config.kernels} | {
-        f"megatron.{name}": getattr(args, name) for name in _LAYOUT
-    }
+    layout = {"kernels": config.kernels} | {f"megatron.{name}": getattr(args, name) for name in _LAYOUT}
+    return settings, layout | {"megatron.train_iters": batches.total_steps(vars(args))}
 
 
 def _plain(value: Any) -> Any:

@@ -17,7 +17,7 @@ from megatron_patches.train import layout, recipe
 from megatron_patches.train.flags import Flags, read_flags
 from megatron_patches.train.footprint import GIB, checkpoint_bytes
 from megatron_patches.train.hardware import Hardware
-from megatron_patches.train.job import build_job, megatron_refusals
+from megatron_patches.train.job import build_job, megatron_refusals, start_step
 
 #: The share of a GPU left for CUDA, NCCL, fragmentation, and experts that get more than the mean load.
 HEADROOM = 0.1
@@ -54,7 +54,8 @@ def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
     config, data, notes = _with_data_if_here(replace(config, megatron=user))
     flags = recipe.assemble(config, user, CLUSTER, data)
     census = take_census(config, _vocabulary(flags))
-    planner = _Planner(config, data, census, gpu_memory * GIB)
+    ahead = replace(config, megatron=layout.from_step(config.megatron, start_step(config, user)))
+    planner = _Planner(ahead, data, census, gpu_memory * GIB)
     if problem := planner.problem({}, gpus):
         raise UserError(f"{problem} {planner.advice(gpus)}".strip())
     if unchecked := [name for name, value in user.items() if value and _NEEDS_GPU_LIBRARIES.search(name)]:

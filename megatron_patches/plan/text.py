@@ -2,6 +2,7 @@
 
 import shlex
 
+from megatron_patches.megatron_args import batches
 from megatron_patches.plan.planner import Plan
 from megatron_patches.train import layout
 from megatron_patches.train.flags import command_line
@@ -11,9 +12,15 @@ from megatron_patches.train.footprint import GIB
 def describe(plan: Plan) -> str:
     flags, census, memory = plan.flags, plan.census, plan.memory
     tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
-    replicas, batches = plan.gpus // (tp * pp * cp), layout.micro_batches(flags, plan.gpus)
-    batch, length = batches * flags["micro_batch_size"] * replicas, flags["seq_length"]
-    steps = flags.get("train_iters") or flags["train_samples"] // batch
+    replicas, length = plan.gpus // (tp * pp * cp), flags["seq_length"]
+    at_once = flags["micro_batch_size"] * replicas
+    stages = batches.stages(flags | {"global_batch_size": flags.get("global_batch_size") or at_once})
+    steps = sum(stage.steps for stage in stages)
+    tokens = sum(stage.steps * stage.batch_size for stage in stages) * length
+    sizes = ", then ".join(f"{stage.steps:,} steps of {stage.batch_size:,}" for stage in stages)
+    counts = ", then ".join(
+        f"{stage.batch_size // at_once:,}" for stage in stages if stage.batch_size >= at_once
+    )
     kept = checkpoints_kept(steps, flags.get("save_interval"), flags.get("save_retain_interval"))
     parts = ("weights", "gradients", "optimizer", "activations")
     rows = {
@@ -22,9 +29,9 @@ def describe(plan: Plan) -> str:
         "MTP": f"{_count(census.mtp.total)} total, {_count(census.active(census.mtp))} active"
         if census.mtp.total
         else "none",
-        "Tokens": f"{_count(steps * batch * length)}: {steps:,} steps of {batch:,} sequences of {length:,}",
+        "Tokens": f"{_count(tokens)}: {sizes} sequences of {length:,}",
         "Layout": f"data {replicas} x tensor {tp} x pipeline {pp} x context {cp}; experts over {ep}",
-        "Micro-batches": f"{batches:,} a step on each GPU, of {flags['micro_batch_size']} sequence(s)",
+        "Micro-batches": f"{counts} a step on each GPU, of {flags['micro_batch_size']} sequence(s)",
         "Memory per GPU": f"about {_size(memory.total)} of {_size(plan.gpu_bytes)}"
         + (f", on the fullest stage ({memory.stage + 1} of {pp})" if pp > 1 else ""),
         "": ", ".join(f"{part} {_size(getattr(memory, part))}" for part in parts),

@@ -14,6 +14,7 @@ from megatron_patches.runs.store import FINISHED_FILE, FORMAT, INFO_FILE, read_i
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
+CONTENT = "data_content"
 #: What a run replaces or removes in its folder.
 _OVERWRITTEN = (
     *(CONFIG_FILE, CHECKPOINTS, FINISHED_FILE, "data-cache", "tokenizer.json", "tokenizer.model"),
@@ -25,9 +26,16 @@ class RunFolder:
     """Opening one locks it until this process ends, and refuses it if it holds another run.
 
     `settings` decide what is trained and must stay the same; `layout` may change between jobs.
+    `content` tells the data from other data. Once the folder has it, the data's name no longer matters.
     """
 
-    def __init__(self, config: dict[str, Any], settings: dict[str, Any], layout: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        config: dict[str, Any],
+        settings: dict[str, Any],
+        layout: dict[str, Any],
+        content: list[str] | None = None,
+    ) -> None:
         self.path = Path(config["run"]["dir"])
         self.config = config
         settings = json.loads(json.dumps(settings))
@@ -43,9 +51,13 @@ class RunFolder:
         if (self.path / INFO_FILE).exists():
             saved = read_info(self.path)
             if self._has_trained():
-                _refuse_differences(self.path, saved["settings"], settings)
+                before, now = saved["settings"], settings
+                if content and saved.get(CONTENT):
+                    before, now = before | {"data": saved[CONTENT]}, now | {"data": content}
+                _refuse_differences(self.path, before, now)
                 self.info = saved
         self.info |= {"settings": settings, "layout": layout, "experiment": config["experiment"]}
+        self.info[CONTENT] = content
         if not known:
             self.describe()
 

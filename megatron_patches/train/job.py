@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from megatron.core.transformer.enums import LayerType
@@ -16,14 +17,16 @@ from megatron.training.config.instantiate_utils import target_allowlist
 
 from megatron_patches.compat import upstream
 from megatron_patches.config import Config
-from megatron_patches.data import builtin
+from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hooks.settings import refuse_unsupported
+from megatron_patches.megatron_args import batches
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
-from megatron_patches.train import footprint, layout, recipe, splits
+from megatron_patches.runs.folder import CHECKPOINTS
+from megatron_patches.train import checkpoints, footprint, layout, recipe, splits
 from megatron_patches.train.flags import Flags, command_line, read_flags
 from megatron_patches.train.hardware import Hardware
 
@@ -55,11 +58,10 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if needs_data:
         footprint.refuse_if_too_large(user, hardware, ranks)
-    layout.check_layout(user, ranks)
+    layout.check_layout(layout.from_step(user, start_step(config, user)), ranks)
     data = _select_data(config, user, say, needs_data)
     flags = recipe.assemble(config, user, hardware, data)
     flags |= splits.validation_flags(flags, user)
-    splits.refuse_empty_parts(flags, data)
     if not needs_data and not flags.get("tokenizer_type"):
         rows = flags.get("padded_vocab_size") or flags.get("vocab_size")
         if not rows:
@@ -83,7 +85,22 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
         run_config.validate()
+    if needs_data or data.prefixes:
+        checks.require_whole(splits.local_prefixes(run_config.data.dataset))
+        checks.common_tokenizer(splits.local_prefixes(run_config.data.dataset))
+        splits.refuse_empty_parts(run_config.data.dataset)
     return Job(config, hardware, data, flags, args, run_config, fallbacks)
+
+
+def start_step(config: Config, user: Flags) -> int:
+    """The step after which this job will start, as far as the checkpoints' trackers tell."""
+    roots = [Path(config.run.dir, CHECKPOINTS)]
+    if user.get("load") and not user.get("finetune"):
+        roots += [Path(user["load"]).expanduser() / part for part in (CHECKPOINTS, "")]
+    last = next(filter(None, map(checkpoints.announced, roots)), None)
+    if last is None:
+        return 0
+    return (last.parent != roots[0] and user.get("ckpt_step")) or checkpoints.step_of(last)
 
 
 @contextmanager
@@ -110,7 +127,7 @@ def _select_data(config: Config, user: Flags, say: Callable[[str], None], needed
 
 
 def _check_skipped_steps(args: Namespace) -> None:
-    if args.train_iters in args.iterations_to_skip:
+    if batches.total_steps(vars(args)) in args.iterations_to_skip:
         raise UserError(
             "megatron.iterations_to_skip holds the last step, after which Megatron might not save. "
             "Change megatron.train_iters instead."

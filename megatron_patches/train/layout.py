@@ -1,9 +1,11 @@
 """Refuse impossible values and layouts before anything starts, and name a layout that can work."""
 
 import math
-from itertools import product
+from itertools import accumulate, product
 
 from megatron_patches.errors import UserError
+from megatron_patches.megatron_args import batches
+from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.train.flags import Flags
 
 TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
@@ -78,6 +80,33 @@ def check_values(flags: Flags) -> None:
         for name in names:
             if name in given and not holds(given[name]):
                 raise UserError(f"megatron.{name} must {requirement}, got {given[name]}.")
+    _check_length(given)
+
+
+def _check_length(given: Flags) -> None:
+    for name, replaced in (
+        (SCHEDULE, ["global_batch_size"]),
+        ("train_samples", ["train_iters", "lr_decay_iters", "lr_warmup_iters"]),
+    ):
+        if name in given and (both := {other: None for other in replaced if given.get(other)}):
+            raise UserError(f"megatron.{name} replaces megatron.{next(iter(both))}. Add {as_overrides(both)}")
+    if given.get("train_samples", math.inf) < given.get("global_batch_size", 0):
+        raise UserError("megatron.train_samples must be at least one megatron.global_batch_size.")
+    if "phase_transition_iterations" in given and (SCHEDULE in given or "train_samples" not in given):
+        raise UserError(
+            "megatron.phase_transition_iterations needs megatron.train_samples and one batch size."
+        )
+
+
+def from_step(flags: Flags, step: int) -> Flags:
+    """For checking a layout: the flags with only those batch sizes that come after `step`."""
+    if not flags.get(SCHEDULE):
+        return flags
+    stages = batches.stages(flags)
+    ends = accumulate(stage.steps for stage in stages)
+    left = [stage.batch_size for stage, end in zip(stages, ends, strict=True) if end > step]
+    entries = enumerate(left or [stages[-1].batch_size])
+    return flags | {SCHEDULE: " ".join(f"{i * flags['seq_length']}:{size}" for i, size in entries)}
 
 
 def check_layout(flags: Flags, ranks: int) -> None:
@@ -89,14 +118,26 @@ def check_layout(flags: Flags, ranks: int) -> None:
     raise UserError(f"{problem} This can work on {usable} rank{'s' * (usable > 1)}: {change}")
 
 
+def batch_sizes(flags: Flags) -> list[int]:
+    """Empty if the global batch is left at one micro-batch for each replica."""
+    return [size for _, size in batches.schedule({"global_batch_size": None} | flags) if size]
+
+
 def micro_batches(flags: Flags, ranks: int) -> int:
-    """How many each rank runs in a step."""
+    """How many each rank runs in a step of the largest batch size."""
     replicas = ranks // math.prod(flags.get(name) or 1 for name in (TP, PP, CP))
     at_once = flags["micro_batch_size"] * replicas
-    return int((flags.get("global_batch_size") or at_once) // at_once)
+    return int(max(batch_sizes(flags), default=at_once) // at_once)
 
 
 def layout_problem(flags: Flags, ranks: int) -> str | None:
+    if not flags.get(SCHEDULE):
+        return _problem(flags, ranks, "global_batch_size")
+    fixed = (flags | {SCHEDULE: None, "global_batch_size": size} for size in batch_sizes(flags))
+    return next(filter(None, (_problem(one, ranks, f"a batch size of {SCHEDULE}") for one in fixed)), None)
+
+
+def _problem(flags: Flags, ranks: int, batch_name: str) -> str | None:
     tp, pp, cp, ep = (flags.get(name) or 1 for name in (TP, PP, CP, EP))
     etp, micro = flags.get(ETP) or 1, flags["micro_batch_size"]
     dp = max(1, ranks // (tp * pp * cp))
@@ -107,7 +148,7 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
         ("the number of ranks", ranks, "tensor x pipeline x context parallel size", tp * pp * cp),
         ("the number of ranks", ranks, "expert x expert tensor x pipeline parallel size", ep * etp * pp),
         ("num_experts", flags["num_experts"], EP, ep),
-        ("global_batch_size", batch, "micro_batch_size x data-parallel size", micro * dp),
+        (batch_name, batch, "micro_batch_size x data-parallel size", micro * dp),
         ("num_attention_heads", flags["num_attention_heads"], TP, tp),
         (
             "seq_length",
@@ -150,11 +191,11 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
     if tp > 1 and flags.get("sequence_parallel") is False:
         return "The layout cannot work: Megatron's MoE layers need sequence_parallel with tensor parallelism."
     interleaved = chunks > 1 or flags.get("num_layers_per_virtual_pipeline_stage")
-    batches, group = micro_batches(flags, ranks), flags.get("microbatch_group_size_per_vp_stage") or pp
-    if interleaved and (pp == 1 or batches < group or 0 < batches % group < pp):
+    count, group = micro_batches(flags, ranks), flags.get("microbatch_group_size_per_vp_stage") or pp
+    if interleaved and (pp == 1 or count < group or 0 < count % group < pp):
         return (
             "The layout cannot work: interleaving needs two or more stages, and micro-batches "
-            f"({batches} a step) in whole rounds of the stages ({pp})."
+            f"({count} a step) in whole rounds of the stages ({pp})."
         )
     return None
 
@@ -163,7 +204,7 @@ def most_usable_ranks(flags: Flags, ranks: int) -> int | None:
     """The largest number of ranks, up to `ranks`, for which some nearby layout is valid."""
     # Each data-parallel replica needs a sequence, which rules out most counts without a search.
     replica = max(2, flags.get(TP) or 1) * max(_MOST_STAGES, flags.get(PP) or 1) * (flags.get(CP) or 1)
-    batch = flags.get("global_batch_size")
+    batch = math.gcd(*batch_sizes(flags))
     counts = range(min(ranks, (batch or ranks) * replica), 0, -1)
     possible = (count for count in counts if count <= replica * math.gcd(count, batch or count))
     return next((count for count in possible if nearby_layouts(flags, count)), None)

@@ -7,6 +7,7 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
 from megatron_patches.hooks.settings import router_settings
+from megatron_patches.megatron_args import batches
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.train.flags import Flags
 from megatron_patches.train.hardware import Hardware
@@ -52,6 +53,12 @@ _NOT_IN_QWEN = (
     *("spec", "multi_latent_attention", "reset_attention_mask", "enable_mhc_connections", "window_size"),
     *("wide_residual_num_streams", "qk_l2_norm", "use_megatron_fsdp", "use_torch_fsdp2"),
 )
+_INTERLEAVING = (
+    *("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
+    "pipeline_model_parallel_layout",
+)
+#: Flags that make Megatron trust sample indices that another tool has built.
+_NEED_A_CACHE = ("dataloader_fast_cache_load", "dataloader_defer_npy_index_mmap")
 DATA_FLAGS = ("data_path", "train_data_path", "data_args_path", "per_split_data_args_path", "mock_data")
 
 
@@ -69,6 +76,9 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
         flags |= {"sequence_parallel": True, "expert_tensor_parallel_size": 1}
     if user.get("recompute_granularity") == "full":
         flags |= {"recompute_method": "uniform", "recompute_num_layers": 1}
+    interleaved = any(user.get(name) for name in _INTERLEAVING)
+    if interleaved and user.get(batches.SCHEDULE):  # Megatron would validate on too few micro-batches
+        flags["eval_global_batch_size"] = batches.stages(user)[-1].batch_size
     flags["max_position_embeddings"] = user.get("seq_length")
     flags |= user
     if not (flags["bf16"] or flags.get("fp16") or user.get("gdn_kernel_backend")):
@@ -94,6 +104,13 @@ def _refuse_flags(config: Config, user: Flags) -> None:
             raise UserError(
                 f"megatron.{name} needs a training script of your own; run that with `idbal wrap`."
             )
+    for name in filter(user.get, _NEED_A_CACHE):
+        raise UserError(
+            f"megatron.{name} reads sample indices without checking that they fit the data. Remove it: "
+            "the job builds them once, and keeps them in megatron.data_cache_path."
+        )
+    if user.get("dataloader_type") == "external":
+        raise UserError("megatron.dataloader_type=external needs a script of your own; use `idbal wrap`.")
     for name in _NOT_IN_QWEN if config.architecture != "megatron" else ():
         if user.get(name):
             raise UserError(

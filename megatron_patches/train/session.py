@@ -1,5 +1,6 @@
 """One job in its run folder: claim the folder, find where to start, and run Megatron's `pretrain`."""
 
+import hashlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,17 +12,20 @@ from megatron.core import rerun_state_machine as reruns
 from megatron.core.enums import ModelType
 from megatron.training import checkpointing, global_vars, pretrain
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.datasets.providers import build_gpt_datasets
 
+from megatron_patches.compat import upstream
+from megatron_patches.data import checks
 from megatron_patches.errors import UserError
 from megatron_patches.hooks import BalancerCallback, resharding, settings
+from megatron_patches.megatron_args import batches
 from megatron_patches.runs.console import Progress
 from megatron_patches.runs.folder import CHECKPOINTS, RunFolder
 from megatron_patches.runs.store import INFO_FILE, read_info
 from megatron_patches.runs.wandb_session import open_wandb
-from megatron_patches.train import checkpoints
+from megatron_patches.train import checkpoints, splits
+from megatron_patches.train.datasets import Datasets
 from megatron_patches.train.forward import forward_step
-from megatron_patches.train.job import Job, megatron_refusals
+from megatron_patches.train.job import Job
 from megatron_patches.train.output import Output
 from megatron_patches.train.recipe import DATA_CACHE
 
@@ -35,11 +39,13 @@ class Session(Callback):
     def __init__(self, job: Job, output: Output) -> None:
         self.job, self.output = job, output
         self.path = Path(job.config.run.dir)
-        self.last_step = job.args.train_iters or job.args.train_samples // job.args.global_batch_size
+        self.last_step = batches.total_steps(vars(job.args))
         self.progress = Progress(output.console, self.last_step)
         self.balancing = BalancerCallback(job.config)
         self.balancing.console = self.progress
         self.is_owner = job.args.rank == job.args.world_size - 1
+        self.datasets = Datasets(self.progress.say if self.is_owner else None)
+        self.prefixes = splits.local_prefixes(job.run_config.data.dataset)
         self.wandb_run: Any = None
         #: The step that is being trained.
         self.step = 0
@@ -50,13 +56,16 @@ class Session(Callback):
         if self.is_owner:
             self._claim_folder()
         global_vars.set_run_config(job.run_config)
+        if job.args.train_samples and job.args.step_batch_size_schedule:
+            upstream.set_steps_of_sample_schedule(self.last_step)
         try:
             pretrain(
                 job.run_config,
-                datasets,
+                self.datasets,
                 ModelType.encoder_or_decoder,
                 forward_step,
-                callbacks=[self, self.balancing, *callbacks],
+                callbacks=[self, self.datasets, self.balancing, *callbacks],
+                suppress_microbatch_rampup_handling=True,  # or it would stop at each new batch size
             )
         except SystemExit as stop:
             self._check_exit(stop.code)
@@ -76,7 +85,8 @@ class Session(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         """All ranks have met, so the owner has accepted the folder and repaired its checkpoints."""
         self.output.log_to(self.path / "logs" / f"rank{self.job.args.rank}.log")
-        self.job.data.require_fit(global_vars.get_tokenizer().vocab_size)
+        if self.is_owner:
+            checks.require_fit(self.prefixes, global_vars.get_tokenizer().vocab_size)
         run_config = global_vars.get_run_config()
         policy = run_config.checkpoint
         if checkpointing.checkpoint_exists(policy.save):
@@ -86,10 +96,6 @@ class Session(Callback):
             self._resume_schedule(
                 Path(checkpointing.get_load_checkpoint_path(policy.save, policy)), run_config
             )
-
-    def on_train_start(self, context: CallbackContext) -> None:
-        if self.is_owner and (self.path / DATA_CACHE).is_dir():
-            (self.path / DATA_CACHE / "whole").touch()
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.step = context.train_state.iteration + 1
@@ -138,16 +144,21 @@ class Session(Callback):
         identity["started_from"] = _origin(job.resolved_flags())
         root = self.path / CHECKPOINTS
         if start and not checkpointing.checkpoint_exists(str(root)):
-            _check_start(Path(start), job.args.ckpt_step, identity["tokenizer"])
+            _check_start(Path(start), job.args.ckpt_step, checks.common_tokenizer(self.prefixes))
             self._refuse_start_at_the_end(Path(start))
         resolved = replace(job.config, megatron=job.resolved_flags())
-        folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout)
+        folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout, self._content())
 
         checkpoint = checkpoints.last_whole(root)
         step = checkpoints.step_of(checkpoint) if checkpoint else 0
         if step > self.last_step:
             raise UserError(
                 f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}."
+            )
+        if step in (job.args.phase_transition_iterations or ()):
+            raise UserError(
+                f"{self.path} has ended a phase at step {step}, and the next would read the same data from "
+                f"its start. Give it its own data and run.dir, and add megatron.load={self.path}."
             )
         if (
             checkpoint
@@ -158,10 +169,8 @@ class Session(Callback):
         checkpoints.resume_from(root, checkpoint, say)
         if job.args.save_retain_interval:
             checkpoints.finish_deleting(root, job.args.save_retain_interval)
-        # Megatron trusts any index that it finds, also one that a killed job left half-written.
-        if not (self.path / DATA_CACHE / "whole").exists():
+        if not (self.path / DATA_CACHE / self.datasets.cache_key).exists():  # it is for other data
             shutil.rmtree(self.path / DATA_CACHE, ignore_errors=True)
-        (self.path / DATA_CACHE / "whole").unlink(missing_ok=True)
         if job.data.tokenizer_file:
             shutil.copyfile(job.data.tokenizer_file, self.path / job.data.tokenizer_file.name)
             folder.info["tokenizer"] = job.data.tokenizer
@@ -174,13 +183,13 @@ class Session(Callback):
         if job.config.wandb.project:
             self.wandb_run = open_wandb(folder, settings.public_arguments(job.args), say)
 
-
-def datasets(samples: list[int], vp_stage: int | None = None) -> Any:
-    with megatron_refusals():
-        return build_gpt_datasets(samples, vp_stage)
-
-
-datasets.is_distributed = True  # type: ignore[attr-defined]
+    def _content(self) -> list[str]:
+        """The training data's weights and fingerprints. Also names the cache after all data sets."""
+        config = self.job.run_config.data.dataset
+        names = {prefix: prefix for prefix in splits.prefixes(config)} | checks.fingerprints(self.prefixes)
+        self.datasets.cache_key = hashlib.sha256(" ".join(names.values()).encode()).hexdigest()[:16]
+        prefixes, weights = splits.blends(config)[0] or ([], None)
+        return [*map(str, weights or ()), *(names[prefix] for prefix in prefixes)]
 
 
 def _origin(flags: dict[str, Any]) -> str | None:

@@ -1,15 +1,21 @@
-"""Refuse a division of the data into training and validation on which Megatron would hang or crash."""
+"""Which data sets give training, validation and test their documents, and how often training reads each."""
 
-from megatron.core.datasets.blended_megatron_dataset_config import (
-    convert_split_vector_to_split_matrix,
-    parse_and_normalize_split,
-)
+from pathlib import Path
+from typing import Any
 
-from megatron_patches.data.selection import Selection
+from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+from megatron.core.datasets.object_storage_utils import is_object_storage_path
+
+from megatron_patches.data.indexed import count_sequences
+from megatron_patches.data.prepare import PREFIX
 from megatron_patches.errors import UserError
 from megatron_patches.train.flags import Flags
 
 _PARTS = ("training", "validation", "testing")
+
+#: Prefixes, and their weights if they have any.
+Blend = tuple[list[str], list[float] | None]
 
 
 def validation_flags(flags: Flags, user: Flags) -> Flags:
@@ -26,18 +32,51 @@ def validation_flags(flags: Flags, user: Flags) -> Flags:
     return {"eval_iters": 0}
 
 
-def refuse_empty_parts(flags: Flags, data: Selection) -> None:
+def blends(config: Any) -> list[Blend | None]:
+    """One for each part. `config` is Megatron's `GPTDatasetConfig`, whichever flags named the data."""
+    return list(config.blend_per_split or [config.blend] * len(_PARTS))
+
+
+def prefixes(config: Any) -> list[str]:
+    return list(dict.fromkeys(prefix for blend in blends(config) if blend for prefix in blend[0]))
+
+
+def local_prefixes(config: Any) -> list[str]:
+    return [prefix for prefix in prefixes(config) if not is_object_storage_path(prefix)]
+
+
+def refuse_empty_parts(config: Any) -> None:
     """Megatron splits by document, and looks for ever for samples in a part that gets none."""
-    if not flags.get("split"):
-        return
-    bounds = convert_split_vector_to_split_matrix(_shares(flags))
-    for prefix, count in data.documents().items():
-        for part, span in zip(_PARTS, bounds, strict=True):
+    for prefix in local_prefixes(config) if config.blend else ():
+        count = count_sequences(prefix)
+        for part, span in zip(_PARTS, config.split_matrix, strict=True):
             if span and round(span[0] * count) == round(span[1] * count):
                 raise UserError(
-                    f"megatron.split={flags['split']} leaves no document for {part}: {prefix} has only "
+                    f"megatron.split={config.split} leaves no document for {part}: {prefix} has only "
                     f"{count}. Prepare more documents, or add megatron.split=100,0,0 megatron.eval_iters=0."
                 )
+
+
+def describe_epochs(config: Any, tokens: int) -> list[str]:
+    """For each data set, how often a run of `tokens` tokens reads its training part."""
+    blend, span = blends(config)[0], config.split_matrix[0] if config.blend else (0, 1)
+    if not blend or not span or any(map(is_object_storage_path, blend[0])):
+        return []
+    sizes = []
+    for prefix in blend[0]:
+        dataset = IndexedDataset(prefix)
+        first, end = (round(share * len(dataset)) for share in span)
+        sizes.append(int(dataset.sequence_lengths[first:end].sum(dtype="int64")))
+    weights = blend[1] or sizes
+    return [
+        f"{_epochs(tokens * weight / sum(weights) / size)} epochs of "
+        f"{Path(prefix).parent if Path(prefix).name == PREFIX else prefix} ({size:,} training tokens)"
+        for prefix, weight, size in zip(blend[0], weights, sizes, strict=True)
+    ]
+
+
+def _epochs(number: float) -> str:
+    return f"{number:,.2f}" if number >= 0.1 else f"{number:.2g}"
 
 
 def _shares(flags: Flags) -> list[float]:

@@ -5,39 +5,19 @@ import shutil
 
 import numpy as np
 import pytest
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
+from megatron_patches.data.checks import require_fit
 from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import select_data
 from megatron_patches.errors import UserError
+from tests.support.documents import Batches, stock_data_set
 from tests.support.training import train
 
 NULL_TOKENIZER = ("megatron.tokenizer_type=NullTokenizer", "megatron.vocab_size=600")
 
 
-def stock_data_set(prefix, documents):
-    builder = IndexedDatasetBuilder(f"{prefix}.bin", np.int32)
-    for document in documents:
-        builder.add_document(np.array(document), [len(document)])
-    builder.finalize(f"{prefix}.idx")
-    return str(prefix)
-
-
 def select(*items):
     return select_data(list(map(str, items)), print)
-
-
-class Batches:
-    """Collects the sequences that the model trains on."""
-
-    def __init__(self):
-        self.result = []
-
-    def on_train_start(self, context):
-        def note(model, inputs):
-            self.result += inputs[0].tolist() if model.training else []
-
-        context.model[0].register_forward_pre_hook(note)
 
 
 def test_a_blend_of_a_prepared_folder_and_a_stock_data_set_trains_by_its_weights(tmp_path, prepared):
@@ -70,9 +50,9 @@ def test_every_name_of_a_data_set_and_a_moved_folder_select_the_same(tmp_path, p
 
 def test_a_foreign_token_in_the_middle_is_found(tmp_path):
     selection = select(stock_data_set(tmp_path / "stock", [[1] * 200_000, [9] * 20_000, [1] * 200_000]))
-    selection.require_fit(10)
+    require_fit(selection.prefixes, 10)
     with pytest.raises(UserError, match=r"it has 9 tokens, and .* uses id 9"):
-        selection.require_fit(9)
+        require_fit(selection.prefixes, 9)
 
 
 def test_what_is_no_data_set_is_refused(tmp_path, corpus, prepared, hugging_face):

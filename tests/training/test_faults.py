@@ -195,10 +195,9 @@ def test_a_truncated_last_checkpoint(shared, copy, name):
 
 def test_truncated_pointers_metrics_and_data_indices(shared, copy):
     folder = copy(shared())
-    (folder / "data-cache" / "whole").unlink()
     for path in (
         *folder.glob("checkpoints/latest_*"),
-        *folder.glob("data-cache/*.npy"),
+        *folder.glob("data-cache/*/*.npy"),
         *folder.glob("*.bin"),
     ):
         cut(path, 0.9)

@@ -1,0 +1,1 @@
+"""From a config to Megatron's arguments, and what follows from them."""
