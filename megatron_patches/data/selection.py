@@ -19,11 +19,11 @@ class Selection:
     data_path: list[str] = field(default_factory=list)
     #: The weights, and each data set's name and size. A prepared folder is named by its hash.
     fingerprint: list[str] = field(default_factory=list)
-    #: Each data set's prefix.
-    prefixes: list[str] = field(default_factory=list)
     #: The manifest's entry and the file, where a prepared folder brings them.
     tokenizer: dict[str, Any] | None = None
     tokenizer_file: Path | None = None
+    #: Each data set's prefix.
+    prefixes: list[str] = field(default_factory=list)
 
 
 def select_data(items: list[str], say: Callable[[str], None]) -> Selection:

@@ -37,6 +37,7 @@ _SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|acce
 _LAYOUT = (
     *("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
     *("expert_model_parallel_size", "micro_batch_size", "recompute_granularity", "transformer_impl"),
+    "train_iters",
 )
 
 
@@ -117,7 +118,7 @@ def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, 
         if value is not None and not operational and name not in derived:
             settings[f"megatron.{name}"] = value
     layout = {"kernels": config.kernels} | {f"megatron.{name}": getattr(args, name) for name in _LAYOUT}
-    return settings, layout | {"megatron.train_iters": batches.total_steps(vars(args))}
+    return settings, layout
 
 
 def _plain(value: Any) -> Any:

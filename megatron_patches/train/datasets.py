@@ -81,7 +81,7 @@ def _lengthened(dataset: Any, blend: splits.Blend | None, samples: int | None, b
         sample_order.lengthen(dataset, samples)
         return dataset
     assert blend is not None
-    sizes = list(map(sample_order.tokens_an_epoch if by_tokens else len, dataset.datasets))
+    sizes: list[float] = list(map(sample_order.tokens_an_epoch if by_tokens else len, dataset.datasets))
     return sample_order.lengthen_blend(dataset, normalize(blend[1]) if blend[1] else sizes, samples)
 
 

@@ -139,6 +139,7 @@ class Session(Callback):
     def _claim_folder(self) -> None:
         job, say = self.job, self.progress.say
         identity, layout = settings.run_identity(job.config, job.args, job.data.fingerprint)
+        layout["megatron.train_iters"] = self.last_step
         identity["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
         start = job.flags.get("pretrained_checkpoint") or job.flags.get("load")
         identity["started_from"] = _origin(job.resolved_flags())

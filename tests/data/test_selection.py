@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from megatron_patches.data.checks import require_fit
+from megatron_patches.data import fingerprint
+from megatron_patches.data.checks import fingerprints, require_fit
 from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import select_data
 from megatron_patches.errors import UserError
@@ -63,6 +64,8 @@ def test_what_is_no_data_set_is_refused(tmp_path, corpus, prepared, hugging_face
         ([tmp_path / "missing"], "does not exist"),
         ([tmp_path], "as in data=.*stock"),
         ([prepared, tmp_path / "other"], "have different tokenizers"),
+        ([0.5, prepared, 0.5, tmp_path / "other/tokens"], "have different tokenizers"),
+        ([prepared / "tokens.bin", tmp_path / "other/tokens"], "have different tokenizers"),
         *(([weight, prepared], "positive weight") for weight in (0, -1, "nan", "inf")),
         ([prepared, 0.5], "positive weight before each"),
         ([0.5, prepared, 0.5], "positive weight before each"),
@@ -87,3 +90,38 @@ def test_a_damaged_copy_is_refused(tmp_path, prepared, name, damage, message):
     (copy / name).write_bytes(damage((copy / name).read_bytes()))
     with pytest.raises(UserError, match=message):
         select(copy)
+
+
+def test_megatrons_own_flags_cannot_mix_tokenizers(tmp_path, corpus, prepared, hugging_face):
+    prepare([corpus], tmp_path / "other", str(hugging_face), workers=1)
+    parts = (
+        f"megatron.train_data_path={prepared}/tokens",
+        f"megatron.valid_data_path={tmp_path}/other/tokens",
+    )
+    train(tmp_path / "run", *parts, "megatron.split=null", *NULL_TOKENIZER).refused("different tokenizers")
+
+
+def test_a_prepared_folder_with_other_tokens_of_equal_size_is_refused(tmp_path, prepared):
+    copy = shutil.copytree(prepared, tmp_path / "copy")
+    assert fingerprints([f"{copy}/tokens"])
+    (copy / "tokens.bin").write_bytes((copy / "tokens.bin").read_bytes()[::-1])
+    with pytest.raises(UserError, match="holds other tokens"):
+        fingerprints([f"{copy}/tokens"])
+
+
+@pytest.mark.parametrize(
+    ("size", "read"),
+    [(30, range(30)), (32, range(32)), (56, [*range(8), *range(16, 24), *range(32, 40), *range(48, 56)])],
+)
+def test_a_fingerprint_reads_a_small_file_whole_and_a_large_one_from_end_to_end(
+    tmp_path, monkeypatch, size, read
+):
+    monkeypatch.setattr(fingerprint, "BLOCKS", 4)
+    monkeypatch.setattr(fingerprint, "BLOCK_BYTES", 8)
+    (tmp_path / "a.idx").touch()
+
+    def with_byte_at(place):
+        (tmp_path / "a.bin").write_bytes(bytes(index == place for index in range(size)))
+        return fingerprint.fingerprint(tmp_path / "a")
+
+    assert [place for place in range(size) if with_byte_at(place) != with_byte_at(None)] == list(read)

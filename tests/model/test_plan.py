@@ -142,3 +142,11 @@ def test_a_stock_megatron_model_is_counted():
     expert, rest_of_layer = 3 * 64 * 96, 4 * 64 * 64 + 8 * 64 + 2 * 64
     assert made["total"] == 1024 * 64 + 2 * (8 * expert + rest_of_layer) + 64
     assert made["active"] == made["total"] - 2 * 6 * expert
+
+
+def test_a_batch_schedule_is_counted_and_each_of_its_sizes_checked():
+    schedule = ("megatron.global_batch_size=null", "megatron.step_batch_size_schedule=0:256 10B:512 30B:1024")
+    # 10e9 / (256 * 4096) and 20e9 / (512 * 4096) are both 9,536.7.
+    steps = "9,537 steps of 256, then 9,537 steps of 512, then 10,926 steps of 1,024"
+    assert f"75.83B: {steps} sequences" in plan("small-top3", *schedule)["text"]
+    assert "step_batch_size_schedule (256) is not a multiple" in plan("small-top3", *schedule, gpus=1024)
