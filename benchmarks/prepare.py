@@ -1,51 +1,125 @@
-"""Throughput and peak memory of `idbal prepare`, on 1, 10 and 30 copies of the built-in corpus.
+"""CPU time and peak memory of `idbal prepare`, beside the `tokenizers` library's own batch encoding.
 
-python benchmarks/prepare.py [--copies 1 10 30] [--tokenizer NAME] [--workers 2]
+python benchmarks/prepare.py CORPUS.jsonl --tokenizer tokenizer.json [--formats jsonl parquet] [--split]
+
+Use real text: on copies of a small corpus, the fast encoder's cache of words would flatter it. The ids
+of every run are compared with those of `tokenizers`, which is timed on texts that are in memory already.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from itertools import batched
 from pathlib import Path
 
-from megatron_patches.data.builtin import builtin_files
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from megatron_patches.data.indexed import token_dtype
+
+FORMATS = ("jsonl", "jsonl.zst", "jsonl.gz", "parquet")
+#: Starts the command from a small process: Linux counts a parent's memory as its child's first peak.
+MEASURE = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)  # the workers too
+sys.exit(status and 1)
+"""
 
 
-def measure(folder: Path, copies: int, options: list[str]) -> str:
-    """Each paragraph is a document, so that anything kept for each document would show."""
-    corpus, out = folder / "corpus.jsonl", folder / f"out-{copies}"
-    with corpus.open("w") as file:
-        for path in builtin_files() * copies:
-            file.writelines(json.dumps({"text": text}) + "\n" for text in path.read_text().split("\n\n"))
-    command = [sys.executable, "-m", "megatron_patches", "prepare", corpus, "--out", out, *options]
-    began = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)  # covers the workers too
-    if status:
-        sys.exit("idbal prepare failed.")
-    wall, cpu = time.perf_counter() - began, usage.ru_utime + usage.ru_stime
-    manifest, megabytes = json.loads((out / "manifest.json").read_text()), corpus.stat().st_size / 1e6
-    return (
-        f"{megabytes:5.0f} MB {manifest['documents']:10,} documents {manifest['tokens']:12,} tokens "
-        f"{wall:6.1f} s {cpu:6.1f} CPU s {megabytes / cpu:5.2f} MB per CPU s "
-        f"{usage.ru_maxrss / 1024:5.0f} MiB in the largest process"
-    )
+def read_documents(corpus: Path, split: bool) -> list[str]:
+    with corpus.open("rb") as file:
+        texts = (json.loads(line)["text"] for line in file)
+        return [part for text in texts for part in (text.split("\n\n") if split else [text]) if part.strip()]
+
+
+def write_corpus(path: Path, documents: list[str]) -> None:
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"text": documents}), path)
+        return
+    with pa.output_stream(path, compression="detect", buffer_size=1 << 20) as file:
+        for text in documents:
+            file.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
+
+
+def time_prepare(source: Path, out: Path, options: list[str]) -> tuple[float, float]:
+    """CPU seconds of all processes, and MiB of the largest."""
+    command = [sys.executable, "-m", "megatron_patches", "prepare", source, "--out", out, *options]
+    done = subprocess.run([sys.executable, "-c", MEASURE, *command], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seconds, memory = map(float, done.stdout.split())
+    return seconds, memory
+
+
+def time_library(
+    encode: Callable[[list[str]], list], documents: list[str], end: np.ndarray
+) -> tuple[float, str]:
+    """CPU seconds inside `encode`, and the hash that tokens.bin must have."""
+    seconds, digest = 0.0, hashlib.sha256()
+    for batch in batched(documents, 1000):
+        began = time.process_time()
+        rows = encode(list(batch))
+        seconds += time.process_time() - began
+        for row in rows:
+            digest.update(np.asarray(getattr(row, "ids", row), end.dtype).tobytes() + end.tobytes())
+    return seconds, digest.hexdigest()
+
+
+def libraries(file: Path, peer: bool) -> Iterator[tuple[str, Callable[[list[str]], list]]]:
+    import tokenizers
+
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    tokenizer.encode_special_tokens = True
+    yield "tokenizers encode_batch", lambda texts: tokenizer.encode_batch(texts, add_special_tokens=False)
+    if peer:
+        import gigatoken
+
+        yield "encode_batch_fast", lambda texts: tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        encode = gigatoken.Tokenizer(file).backend.encode
+        yield "gigatoken alone", lambda texts: list(map(encode, texts))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10, 30])
-    parser.add_argument("--tokenizer", help="By default, each run trains one.")
+    parser.add_argument("corpus", type=Path, help="JSONL with a text field.")
+    parser.add_argument("--tokenizer", required=True, help="A tokenizer.json or a Hugging Face name.")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--split", action="store_true", help="Make each paragraph a document.")
+    parser.add_argument("--peers", action="store_true", help="Also time encode_batch_fast and gigatoken.")
     parser.add_argument("--workers", default="2")
     args = parser.parse_args()
-    options = ["--workers", args.workers, *(["--tokenizer", args.tokenizer] if args.tokenizer else [])]
-    for copies in args.copies:
-        with tempfile.TemporaryDirectory() as folder:
-            print(measure(Path(folder), copies, options), flush=True)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its cheapest in CPU time
+    documents = read_documents(args.corpus, args.split)
+    megabytes = sum(len(text.encode()) for text in documents) / 1e6
+    print(f"{megabytes:,.0f} MB of text in {len(documents):,} documents", flush=True)
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.formats:
+            write_corpus(source := Path(folder, f"corpus.{name}"), documents)
+            out, options = Path(folder, name), ["--tokenizer", args.tokenizer, "--workers", args.workers]
+            seconds, memory = time_prepare(source, out, options)
+            manifest = json.loads((out / "manifest.json").read_text())
+            results[f"idbal prepare, {name} ({memory:.0f} MiB)"] = seconds, manifest["sha256"]
+        end = np.array(manifest["tokenizer"]["eod_id"], token_dtype(manifest["tokenizer"]["vocab_size"]))
+        timed = {
+            name: time_library(encode, documents, end)
+            for name, encode in libraries(out / "tokenizer.json", args.peers)
+        }
+    baseline, expected = next(iter(timed.values()))
+    for name, (seconds, digest) in (timed | results).items():
+        print(
+            f"{name:38} {seconds:6.1f} CPU s {megabytes / seconds:6.1f} MB per CPU s "
+            f"{baseline / seconds:5.1f}x  {'the same ids' if digest == expected else 'OTHER IDS'}"
+        )
+    sys.exit(any(digest != expected for _, digest in results.values()))
 
 
 if __name__ == "__main__":

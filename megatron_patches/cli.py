@@ -35,7 +35,10 @@ def train(config: ConfigName, overrides: Overrides = None) -> None:
 
 @app.command()
 def prepare(
-    inputs: Annotated[list[Path], Argument(help="JSONL or text files, gzipped or not, or folders of them.")],
+    inputs: Annotated[
+        list[str],
+        Argument(help="JSONL, Parquet, Arrow, CSV or text: files, folders, globs, URLs, or - for a pipe."),
+    ],
     out: Annotated[Path, Option(help="The folder to create; give it to `data:`.")],
     tokenizer: Annotated[
         str | None, Option(help="A tokenizer.json or .model, a folder with one, or a Hugging Face name.")
@@ -43,12 +46,30 @@ def prepare(
     vocab_size: Annotated[
         int | None, Option(help="Without --tokenizer: the size to train.  [default: 8192]")
     ] = None,
-    field: Annotated[str, Option(help="The JSONL field that holds the text.")] = "text",
+    field: Annotated[str | None, Option(help="The field or column with the text.  [default: text]")] = None,
+    format: Annotated[
+        str | None, Option(help="jsonl, csv, tsv, parquet, arrow or text.  [default: by name and content]")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, Option(help="Leave out files and folders that match this glob. Can be repeated.")
+    ] = None,
     eod_token: Annotated[str | None, Option(help="The token of --tokenizer that ends a document.")] = None,
+    skip_bad_records: Annotated[
+        bool, Option("--skip-bad-records", help="Leave bad records out, and list them in skipped.jsonl.")
+    ] = False,
     workers: Annotated[int | None, Option(min=1, help="Processes.  [default: all cores]")] = None,
+    task: Annotated[
+        str | None,
+        Option(metavar="I/N", help="Tokenise only share I of N, from 0. A run without --task joins them."),
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the tokenizer and every file, and stop.")
+    ] = False,
 ) -> None:
-    """Tokenise text into a Megatron data set."""
+    """Tokenise a corpus into a Megatron data set. The same command resumes."""
     from megatron_patches.data import prepare as preparation
+    from megatron_patches.data.manifest import describe
+    from megatron_patches.data.shares import parse_task
     from megatron_patches.progress import byte_progress
 
     if tokenizer and vocab_size is not None:
@@ -62,15 +83,19 @@ def prepare(
             tokenizer,
             vocab_size=preparation.DEFAULT_VOCABULARY if vocab_size is None else vocab_size,
             field=field,
+            format=format and format.lower(),
+            exclude=exclude or (),
             eod_token=eod_token,
+            skip_bad_records=skip_bad_records,
             workers=workers,
+            task=None if task is None else parse_task(task),
+            dry_run=dry_run,
             progress=progress,
         )
-    empty = f", {manifest['empty_documents']:,} empty ones left out" if manifest["empty_documents"] else ""
-    print(
-        f"{out}: {manifest['tokens']:,} tokens in {manifest['documents']:,} documents{empty}; "
-        f"a vocabulary of {manifest['tokenizer']['vocab_size']:,}. Train on it with data={out}"
-    )
+    if manifest:
+        print(describe(manifest, out))
+    elif not dry_run:
+        print(f"Task {task} is finished. Once all are, the same command without --task writes {out}.")
 
 
 @app.command()

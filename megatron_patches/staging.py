@@ -4,35 +4,49 @@ import fcntl
 import shutil
 import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from megatron_patches.errors import UserError
 
 
-@contextmanager
-def staged_folder(out: Path) -> Iterator[Path]:
-    """A hidden folder that becomes `out` on success and is removed otherwise. Nothing is overwritten."""
+def require_free(out: Path) -> None:
+    """Refuse a path that a finished folder cannot be renamed to. Nothing is overwritten."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Remove it or choose another --out.")
-    out = out.resolve()
-    if out.is_mount() or out == Path.cwd():
+    if (out := out.resolve()).is_mount() or out == Path.cwd():
         raise UserError(f"{out} cannot be replaced by the finished folder. Name a new folder inside it.")
-    stage = out.with_name(f".{out.name}.partial")
-    stage.mkdir(parents=True, exist_ok=True)
-    with (stage / "lock").open("w") as lock:
+
+
+@contextmanager
+def work_folder(out: Path, shared: bool = False) -> Iterator[Path]:
+    """A hidden folder beside `out`, locked for this process or for all that ask to share it. It stays."""
+    out = out.resolve()
+    work = out.with_name(f".{out.name}.partial")
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "lock").open("a+") as lock, ExitStack() as stack:
         try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except (BlockingIOError, PermissionError):
             raise UserError(f"Another process is writing {out}.") from None
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        if threading.current_thread() is threading.main_thread():
+            previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, previous)
+        yield work
+
+
+@contextmanager
+def staged_folder(out: Path) -> Iterator[Path]:
+    """A hidden folder that becomes `out` on success and is removed otherwise."""
+    require_free(out)
+    with work_folder(out) as work:
         try:
-            draft = stage / "draft"
+            draft = work / "draft"
             shutil.rmtree(draft, ignore_errors=True)  # what a killed process left
             draft.mkdir()
             yield draft
-            draft.rename(out)
+            draft.rename(out.resolve())
         finally:
-            signal.signal(signal.SIGTERM, previous)
-            shutil.rmtree(stage, ignore_errors=True)
+            shutil.rmtree(work, ignore_errors=True)

@@ -4,13 +4,16 @@ import fcntl
 import os
 import platform
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from megatron_patches.data.prepare import FORMAT, MANIFEST_FILE, prepare
+from megatron_patches.data.manifest import FORMAT, MANIFEST_FILE
 
 NAME = "builtin"
 VOCABULARY = 1024
+#: What the tokenizer is trained on. Runs know the corpus by its hash, so these never change.
+SAMPLE_CHARS, SAMPLED_FILES = 512 * VOCABULARY, 256
 # Other people's packages, test fixtures with broken encodings, and tables that are not text.
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "__pycache__"}
 
@@ -35,5 +38,24 @@ def builtin_corpus(say: Callable[[str], None]) -> Path:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             if not (folder / MANIFEST_FILE).exists():
                 say(f"Preparing the built-in corpus, once, in {folder}")
-                prepare(builtin_files(), folder, vocab_size=VOCABULARY)
+                _prepare(folder)
     return folder
+
+
+def _prepare(folder: Path) -> None:
+    from megatron_patches.data.prepare import prepare
+    from megatron_patches.data.train_tokenizer import train_tokenizer
+
+    files = builtin_files()
+    prepare(files, folder, train_tokenizer(_sample(files), VOCABULARY), format="text")
+
+
+def _sample(files: list[Path]) -> Iterator[str]:
+    """Equal shares from the start of evenly spaced files, and then of more files."""
+    stride, left = -(-len(files) // SAMPLED_FILES), SAMPLE_CHARS
+    share = SAMPLE_CHARS // len(files[::stride]) + 1
+    for path in chain.from_iterable(files[start::stride] for start in range(stride)):
+        text = path.read_text(encoding="utf-8-sig")
+        yield (taken := "" if text.isspace() else text[:share])
+        if (left := left - len(taken)) <= 0:
+            return

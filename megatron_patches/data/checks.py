@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_patches.data.fingerprint import BLOCK_BYTES, BLOCKS, fingerprint
 from megatron_patches.data.indexed import read_tokens
-from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
+from megatron_patches.data.manifest import MANIFEST_FILE, PREFIX, read_manifest
 from megatron_patches.errors import UserError
 
 SAMPLED_PLACES, TOKENS_A_PLACE = 32, 4096

@@ -4,8 +4,9 @@ Megatron's own builder keeps Python lists with an entry for each document, and t
 """
 
 import hashlib
-import shutil
+import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,44 +21,68 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _CHUNK = 1 << 16
 
 
-class IndexedWriter:
-    """Each document is one sequence."""
+def token_dtype(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype(_TYPES[_type_code(vocab_size)])
 
-    def __init__(self, prefix: Path, vocab_size: int) -> None:
-        self.prefix = prefix
-        self.type_code = 8 if vocab_size <= 1 << 16 else 4
-        self.dtype = np.dtype(_TYPES[self.type_code])
-        self.documents = self.tokens = 0
-        self.digest = hashlib.sha256()
-        self._document_start = 0
+
+def _type_code(vocab_size: int) -> int:
+    return 8 if vocab_size <= 1 << 16 else 4
+
+
+class IndexedWriter:
+    """Each document is one sequence. It goes on after the first `documents` and `tokens` of the files."""
+
+    def __init__(self, prefix: Path, vocab_size: int, documents: int = 0, tokens: int = 0) -> None:
+        self.data, self.index = prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
+        self.type_code, self.dtype = _type_code(vocab_size), token_dtype(vocab_size)
+        self.documents, self.tokens = documents, tokens
+        for path, size in (
+            (self.data, tokens * self.dtype.itemsize),
+            (self.index, _HEADER.size + 4 * documents),
+        ):
+            path.touch()
+            os.truncate(path, size)
+        with self.data.open("rb") as file:
+            self.digest = hashlib.file_digest(file, "sha256")
+        self._document_start = sum(int(lengths.sum()) for lengths in self._lengths())
 
     def add(self, tokens: NDArray[Any], ends: NDArray[Any]) -> None:
         """Append tokens, among which documents end at the offsets `ends`."""
-        data = tokens.astype(self.dtype, copy=False).tobytes()
-        bounds = np.concatenate(([self._document_start], self.tokens + ends)).astype("<i8")
+        data = np.ascontiguousarray(tokens, self.dtype).data
+        bounds = np.concatenate(([self._document_start], self.tokens + ends.astype(np.int64)))
         if len(ends) and np.diff(bounds).max() >= 2**31:
             raise UserError("A document has more than 2**31 tokens, Megatron's limit. Split its file.")
-        self._append(".bin", data)
-        self._append(".lengths", np.diff(bounds).astype("<i4").tobytes())
-        self._append(".offsets", (bounds[:-1] * self.dtype.itemsize).tobytes())
+        for path, content in ((self.data, data), (self.index, np.diff(bounds).astype("<i4").data)):
+            with path.open("ab") as file:
+                file.write(content)
         self.digest.update(data)
         self._document_start = int(bounds[-1])
         self.tokens += len(tokens)
         self.documents += len(ends)
 
+    def sync(self) -> None:
+        for path in (self.data, self.index):
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+
     def finish(self) -> None:
-        with self.prefix.with_suffix(".idx").open("wb") as index:
+        """Write the header, and after the lengths each sequence's offset and each document's start."""
+        with self.index.open("r+b") as index:
             index.write(_HEADER.pack(_MAGIC, 1, self.type_code, self.documents, self.documents + 1))
-            for column in map(self.prefix.with_suffix, (".lengths", ".offsets")):
-                with column.open("rb") as file:
-                    shutil.copyfileobj(file, index)
-                column.unlink()
+            index.seek(0, os.SEEK_END)
+            reached = 0
+            for lengths in self._lengths():
+                ends = reached + lengths.cumsum()
+                index.write(((ends - lengths) * self.dtype.itemsize).astype("<i8").tobytes())
+                reached = int(ends[-1])
             for start in range(0, self.documents + 1, _CHUNK):
                 index.write(np.arange(start, min(start + _CHUNK, self.documents + 1), dtype="<i8").tobytes())
+        self.sync()
 
-    def _append(self, suffix: str, data: bytes) -> None:
-        with self.prefix.with_suffix(suffix).open("ab") as file:
-            file.write(data)
+    def _lengths(self) -> Iterator[NDArray[np.int64]]:
+        for start in range(0, self.documents, _CHUNK):
+            count = min(_CHUNK, self.documents - start)
+            yield np.fromfile(self.index, "<i4", count, offset=_HEADER.size + 4 * start).astype(np.int64)
 
 
 def count_sequences(prefix: str) -> int:

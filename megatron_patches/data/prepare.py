@@ -1,109 +1,206 @@
-"""`idbal prepare`: tokenise text in parallel into a folder that `data:` can name."""
+"""`idbal prepare`: tokenise a corpus into a folder that `data:` can name."""
 
 import hashlib
 import json
-import multiprocessing
 import os
-import signal
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from itertools import chain, islice
-from operator import itemgetter
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import msgspec
 
+from megatron_patches.data.corpus import select_sources
+from megatron_patches.data.encoder import Encoder, Mismatch
+from megatron_patches.data.fingerprint import fingerprint
+from megatron_patches.data.formats import FORMATS
 from megatron_patches.data.indexed import IndexedWriter
-from megatron_patches.data.sources import BLOCK_CHARS, Block, list_files, read_blocks
-from megatron_patches.data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
-from megatron_patches.errors import UserError
-from megatron_patches.processes import die_with_parent
-from megatron_patches.runs.store import INFO_FILE, read_info
-from megatron_patches.staging import staged_folder
+from megatron_patches.data.join import join_parts
+from megatron_patches.data.manifest import FORMAT, MANIFEST_FILE, PREFIX, SKIPPED_FILE, read_manifest
+from megatron_patches.data.parts import PartStore, Summary
+from megatron_patches.data.readers import Reader
+from megatron_patches.data.shares import shares_of
+from megatron_patches.data.sources import Source, list_sources, temporary_copy
+from megatron_patches.data.tokenise import Tokenising
+from megatron_patches.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_patches.data.train_tokenizer import require_trainable, sample_text, train_tokenizer
+from megatron_patches.errors import UserError, unknown
+from megatron_patches.runs.store import INFO_FILE, read_info, write_atomically
+from megatron_patches.staging import require_free, work_folder
 
-FORMAT = 1
-MANIFEST_FILE = "manifest.json"
-PREFIX = "tokens"
 DEFAULT_VOCABULARY = 8192
-#: Characters that a new tokenizer is trained on, for each token of its vocabulary.
-SAMPLE_CHARS_A_TOKEN = 512
-SAMPLED_FILES = 256
-#: A tokenizer with a larger share of unknown tokens does not fit; judged from the millionth token on.
-MAX_UNKNOWN_SHARE = 0.1
+#: The input of one part, and so the most that a kill costs each worker.
+CHUNK_BYTES = 1 << 22
+#: A tokenizer that loses more of the text does not fit. A long job is judged from this many characters on.
+MAX_LOST_SHARE, JUDGED_CHARS = 0.1, 1 << 25
+SHOWN_BAD_RECORDS = 5
+#: In the work folder, it tells every machine to leave the fast encoder alone.
+_MISMATCH_FILE = "mismatch"
 
-_worker: tuple[Tokenizer, str]
+
+class _Misfit(UserError):
+    """The tokenizer has made nothing of the text, so a short job's parts are not worth keeping."""
 
 
 def prepare(
-    inputs: list[Path],
+    inputs: Iterable[str | Path],
     out: Path,
-    tokenizer: str | None = None,
+    tokenizer: str | Tokenizer | None = None,
     *,
     vocab_size: int = DEFAULT_VOCABULARY,
-    field: str = "text",
+    field: str | None = None,
+    format: str | None = None,
+    exclude: Sequence[str] = (),
     eod_token: str | None = None,
+    skip_bad_records: bool = False,
     workers: int | None = None,
+    task: tuple[int, int] | None = None,
+    dry_run: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    say: Callable[[str], None] = print,
 ) -> dict[str, Any]:
-    """Write the data set and return its manifest. The result does not depend on `workers`."""
-    files = list_files(inputs)
-    workers = workers or len(os.sched_getaffinity(0))
-    done, total = 0, sum(path.stat().st_size for path in files)
-    with staged_folder(out) as folder:
-        progress(done, total)
-        if tokenizer is None:
-            codec = train_tokenizer(_sample(files, field, SAMPLE_CHARS_A_TOKEN * vocab_size), vocab_size)
-        else:
-            codec = _load_with_its_end_token(tokenizer, eod_token)
-        writer, empty, unknown = IndexedWriter(folder / PREFIX, codec.vocab_size), 0, 0
-        for tokens, ends, skipped, size in _encode_in_order(files, codec, field, workers):
-            writer.add(tokens, ends)
-            empty, done = empty + skipped, done + size
-            unknown += int(np.count_nonzero(tokens == codec.unknown_id))
-            unknown -= len(ends) * (codec.eod_id == codec.unknown_id)
-            if unknown > MAX_UNKNOWN_SHARE * writer.tokens and (writer.tokens >= 10**6 or done == total):
-                raise UserError(
-                    f"The tokenizer {tokenizer} does not fit the data: {unknown / writer.tokens:.0%} of the "
-                    "tokens are its unknown token. Choose one for this language, or none to train one."
-                )
-            progress(done, total)
-        if writer.documents == 0:
-            raise UserError("The input holds no text.")
-        writer.finish()
-        manifest = {
-            "format": FORMAT,
-            "documents": writer.documents,
-            "empty_documents": empty,
-            "tokens": writer.tokens,
-            "sha256": writer.digest.hexdigest(),
-            "tokenizer": {
-                "file": codec.file_name,
-                "vocab_size": codec.vocab_size,
-                "eod_id": codec.eod_id,
-                "sha256": hashlib.sha256(codec.file_bytes).hexdigest(),
-            },
-        }
-        (folder / codec.file_name).write_bytes(codec.file_bytes)
-        (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=1))
+    """Write the data set and return its manifest, which depends on the documents and the tokenizer alone.
+
+    With `task=(i, n)`, only tokenise share i of n, for a later call without `task` to join. That and
+    `dry_run`, which only checks, return an empty manifest.
+    """
+    require_free(out)
+    if format not in (None, *FORMATS):
+        raise unknown("format", str(format), FORMATS)
+    codec = _load_with_its_end_token(tokenizer, eod_token) if isinstance(tokenizer, str) else tokenizer
+    if codec is None:
+        require_trainable(vocab_size)
+    reader = Reader(CHUNK_BYTES, field, format, skip_bad_records)
+    sources = select_sources(list_sources(inputs, exclude), reader, say)
+    if task and (pipe := next((source for source in sources if source.is_pipe), None)):
+        raise UserError(f"--task: machines cannot share {pipe.name}, a pipe. Give files or URLs.")
+    if dry_run:
+        kinds = Counter(source.format or "pipe" for source in sources)
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
+        say(f"Files to read: {counts}; {sum(source.size for source in sources) / 1e6:,.1f} MB as stored.")
+        return {}
+    with work_folder(out, shared=bool(task)) as work, ExitStack() as stack:
+        store = PartStore(work)
+        try:
+            if codec is None:
+                sources = [_rereadable(source, work, stack) for source in sources]
+                codec = train_tokenizer([sample_text(sources, reader, vocab_size)], vocab_size)
+            reader, workers = replace(reader, encode=codec.encode), workers or len(os.sched_getaffinity(0))
+            while True:
+                keys = _tokenise(sources, task, work, reader, codec, workers, progress, say)
+                if task and keys is not None:
+                    return {}
+                if keys is not None:
+                    writer, summaries = join_parts(store, keys, codec.vocab_size)
+                    if len(summaries) == len(keys):
+                        break
+                if any(source.is_pipe for source in sources):
+                    raise UserError("Some of the pipe must be read again. Run the same command once more.")
+            manifest = _finish(store.draft, writer, summaries, codec, skip_bad_records, say)
+        except BaseException as error:
+            worthless = JUDGED_CHARS // CHUNK_BYTES if isinstance(error, _Misfit) else 0
+            if not task and len(store.finished_keys()) <= worthless:
+                shutil.rmtree(work, ignore_errors=True)
+            raise
+        store.draft.rename(out.resolve())
+        shutil.rmtree(work, ignore_errors=True)
     return manifest
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def _tokenise(
+    sources: list[Source],
+    task: tuple[int, int] | None,
+    work: Path,
+    reader: Reader,
+    codec: Tokenizer,
+    workers: int,
+    progress: Callable[[int, int], None],
+    say: Callable[[str], None],
+) -> list[str] | None:
+    """The parts' keys, or None if all must be made again, without the fast encoder."""
+    totals: Counter[str] = Counter()
+
+    def judge(part: Summary) -> None:
+        totals.update(characters=part.characters, lost=part.lost_characters)
+        if totals["characters"] >= JUDGED_CHARS:
+            _require_fit(totals["lost"], totals["characters"])
+
+    encoder = Encoder(codec, may_be_fast=not (work / _MISMATCH_FILE).exists())
+    tokenising = Tokenising(PartStore(work), reader, encoder, workers, progress, judge)
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST_FILE).read_bytes())
-        version = manifest["format"]
-        if version == FORMAT:
-            itemgetter("sha256", "tokens")(manifest)
-            itemgetter("file", "vocab_size", "eod_id", "sha256")(manifest["tokenizer"])
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / MANIFEST_FILE} is damaged or is not ours.") from None
-    if version != FORMAT:
-        raise UserError(f"{folder} has format {version}, and this release reads format {FORMAT}.")
+        keys = tokenising.run(shares_of(sources, *(task or (0, 1))))
+    except Mismatch:
+        (work / _MISMATCH_FILE).touch()
+        say("The fast encoder gave other ids than `tokenizers`. Starting again with `tokenizers` alone.")
+        return None
+    if tokenising.reused:
+        say(f"Kept {tokenising.reused:,} finished parts of {len(keys):,}.")
+    return keys
+
+
+def _require_fit(lost: int, characters: int) -> None:
+    if lost > MAX_LOST_SHARE * characters:
+        raise _Misfit(
+            f"The tokenizer does not fit the data: it has no token for {lost / characters:.0%} of the text. "
+            "Choose one for this language, or none to train one."
+        )
+
+
+def _finish(
+    draft: Path,
+    writer: IndexedWriter,
+    parts: list[Summary],
+    codec: Tokenizer,
+    skip_bad_records: bool,
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    bad = [record for part in parts for record in part.bad_records]
+    if bad and not skip_bad_records:  # an earlier job had the option
+        raise bad[0].error()
+    if writer.documents == 0:
+        raise _Misfit(f"The input holds no text. {bad[0] if bad else ''}".strip())
+    lost, characters = sum(part.lost_characters for part in parts), sum(part.characters for part in parts)
+    _require_fit(lost, characters)
+    if lost:
+        say(f"The tokenizer has no token for {lost:,} characters, {lost / characters:.2%} of the text.")
+    for record in bad[:SHOWN_BAD_RECORDS]:
+        say(f"Skipped {record}")
+    writer.finish()
+    manifest = {
+        "format": FORMAT,
+        "documents": writer.documents,
+        "empty_documents": sum(part.empty_documents for part in parts),
+        "skipped_records": len(bad),
+        "tokens": writer.tokens,
+        "sha256": writer.digest.hexdigest(),
+        "fingerprint": fingerprint(draft / PREFIX),
+        "tokenizer": {
+            "file": codec.file_name,
+            "vocab_size": codec.vocab_size,
+            "eod_id": codec.eod_id,
+            "sha256": hashlib.sha256(codec.file_bytes).hexdigest(),
+        },
+    }
+    for path in set(draft.iterdir()) - {writer.data, writer.index}:  # of a job with other settings
+        path.unlink()
+    if bad:
+        write_atomically(draft / SKIPPED_FILE, msgspec.json.Encoder().encode_lines(bad))
+    write_atomically(draft / codec.file_name, codec.file_bytes)
+    write_atomically(draft / MANIFEST_FILE, json.dumps(manifest, indent=1).encode())
     return manifest
+
+
+def _rereadable(source: Source, work: Path, stack: ExitStack) -> Source:
+    """Training a tokenizer reads the input once more, so a pipe is saved first."""
+    if not source.is_pipe:
+        return source
+    with source.open() as file:
+        copy = stack.enter_context(temporary_copy(file, work))
+    size = os.fstat(copy.fileno()).st_size
+    return replace(source, path=f"/proc/self/fd/{copy.fileno()}", size=size, is_pipe=False)
 
 
 def _load_with_its_end_token(source: str, eod_token: str | None) -> Tokenizer:
@@ -118,69 +215,3 @@ def _load_with_its_end_token(source: str, eod_token: str | None) -> Tokenizer:
     if recorded and path in (folder, folder / recorded["file"]):
         return load_tokenizer(str(folder / recorded["file"]), recorded["eod_id"])
     return load_tokenizer(source, eod_token)
-
-
-def _sample(files: list[Path], field: str, chars: int) -> Iterator[str]:
-    """About `chars` characters: equal shares from the start of evenly spaced files, then more files."""
-    stride = -(-len(files) // SAMPLED_FILES)
-    share = chars // len(files[::stride]) + 1
-    for path in chain.from_iterable(files[start::stride] for start in range(stride)):
-        left = share
-        for text, _ in chain.from_iterable(block.pieces(field) for block in read_blocks(path)):
-            yield (taken := text[:left])
-            left, chars = left - len(taken), chars - len(taken)
-            if left <= 0:
-                break
-        if chars <= 0:
-            return
-
-
-def _encode_in_order(files: list[Path], codec: Tokenizer, field: str, workers: int) -> Iterator[Any]:
-    """Keeps only two tasks a worker in flight, so memory does not grow with the input."""
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (codec, field))
-    try:
-        submitted = (pool.submit(_encode, task) for task in _tasks(files))
-        in_flight: deque[Future[Any]] = deque(islice(submitted, 2 * workers))
-        while in_flight:
-            in_flight.extend(islice(submitted, 1))
-            yield in_flight.popleft().result()
-    except BrokenProcessPool:
-        raise UserError("A worker was killed, probably for lack of memory. Try fewer --workers.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _tasks(files: list[Path]) -> Iterator[list[Block]]:
-    task: list[Block] = []
-    chars = 0
-    for block in chain.from_iterable(map(read_blocks, files)):
-        task.append(block)
-        chars += len(block.text)
-        if chars >= BLOCK_CHARS:
-            yield task
-            task, chars = [], 0
-    yield task
-
-
-def _start_worker(codec: Tokenizer, field: str) -> None:
-    global _worker
-    _worker = (codec, field)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    die_with_parent()
-
-
-def _encode(task: list[Block]) -> tuple[NDArray[Any], NDArray[Any], int, int]:
-    codec, field = _worker
-    tokens: list[int] = []
-    ends, empty = [], 0
-    for block in task:
-        for text, ends_document in block.pieces(field):
-            if not text:
-                empty += 1
-                continue
-            tokens += codec.encode(text)
-            if ends_document:
-                tokens.append(codec.eod_id)
-                ends.append(len(tokens))
-    return np.array(tokens, np.int32), np.array(ends, np.int64), empty, sum(block.size for block in task)

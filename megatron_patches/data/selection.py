@@ -9,7 +9,7 @@ from typing import Any
 from megatron_patches.data import builtin
 from megatron_patches.data.checks import common_tokenizer
 from megatron_patches.data.indexed import read_tokens
-from megatron_patches.data.prepare import MANIFEST_FILE, PREFIX, read_manifest
+from megatron_patches.data.manifest import MANIFEST_FILE, PREFIX, read_manifest
 from megatron_patches.errors import UserError
 
 

@@ -1,132 +1,206 @@
-"""Read JSONL and text files, plain or gzipped, in blocks of whole lines."""
+"""List and open the inputs: files, folders, globs, pipes and fsspec URLs."""
 
-import gzip
-import json
+import glob
+import io
 import os
-import zlib
-from collections.abc import Iterable, Iterator
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
 
 from megatron_patches.errors import UserError
 
-BLOCK_CHARS = 1 << 18
-MAX_LINE_CHARS = 1 << 26
-_JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+STANDARD_INPUT = "-"
+#: What fsspec says of a file without telling its versions apart.
+_UNVERSIONED = {"name", "size", "type", "url", "mimetype", "partial"}
 
 
 @dataclass(frozen=True)
-class Block:
-    path: Path
-    first_line: int
-    text: str
-    is_last: bool
-    #: Bytes of the file that reading this block consumed, for the progress bar.
-    size: int
+class Source:
+    #: For messages and for the disk: a URL has lost its password and its query here.
+    name: str
+    path: str
+    size: int = 0
+    #: Changes whenever the content does. None if only reading the content can tell.
+    stamp: str | None = None
+    #: Whether the user named this very file, and not a folder or a glob.
+    is_named: bool = True
+    is_pipe: bool = False
+    #: The fsspec file system, or None for a local file.
+    fs: Any = None
+    #: One of `formats.FORMATS`, or None until the content has been looked at.
+    format: str | None = None
 
-    def pieces(self, field: str) -> Iterator[tuple[str, bool]]:
-        """The texts in this block, each with whether it ends a document.
+    @property
+    def file_name(self) -> str:
+        return self.name.partition("::")[0].rpartition("/")[2].lower()
 
-        A JSONL line is a document; so is a whole text file.
-        """
-        self._require_utf8(self.text, self.first_line, "is not UTF-8 text")
-        if (zero := self.text.find("\0")) >= 0:  # UTF-16 and binary files can be valid UTF-8
-            raise self._error(
-                self.first_line + self.text.count("\n", 0, zero), "is not UTF-8 text (a NUL byte)"
-            )
-        if not self.path.name.lower().removesuffix(".gz").endswith(_JSONL_SUFFIXES):
-            self._refuse_misnamed_jsonl(field)
-            is_blank_file = self.is_last and self.first_line == 1 and self.text.isspace()
-            yield "" if is_blank_file else self.text, self.is_last
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """To read once from the start."""
+        if self.fs is None:
+            with io.FileIO(os.dup(0) if self.path == STANDARD_INPUT else self.path) as file:
+                yield file
             return
-        for number, line in enumerate(self.text.split("\n"), self.first_line):
-            if line.strip():
-                text = self._field(line, number, field)
-                yield "" if text.isspace() else text, True
+        # One request, which a server without ranges can answer too.
+        options = {"block_size": 0} if self.path.startswith(("http://", "https://")) else {}
+        with _remote_errors(self.name), self.fs.open(self.path, "rb", **options) as file:
+            yield file
 
-    def _refuse_misnamed_jsonl(self, field: str) -> None:
-        """The model would learn its braces and escapes."""
-        if self.first_line == 1 and self.text.startswith("{"):
+    @contextmanager
+    def open_seekable(self) -> Iterator[IO[bytes] | None]:
+        """To read at any position; None for a pipe, or a server that only sends whole files."""
+        if self.is_pipe or self.fs is None:
+            with ExitStack() as stack:
+                yield None if self.is_pipe else stack.enter_context(Path(self.path).open("rb"))
+            return
+        with _remote_errors(self.name), self.fs.open(self.path, "rb") as file:
             try:
-                self._field(self.text.partition("\n")[0], 1, field)
-            except UserError:
-                return
-            raise self._error(1, "is JSONL, but the file's name says plain text. End the name in .jsonl")
-
-    def _field(self, line: str, number: int, field: str) -> str:
-        try:
-            record = json.loads(line.lstrip("\ufeff"))  # files joined with `cat` keep their BOMs
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too deeply nested or too long a number")
-            raise self._error(number, f"is not a JSON object on one line ({reason})") from None
-        if not isinstance(record, dict):
-            raise self._error(
-                number, f"is a JSON {type(record).__name__}, not an object with a '{field}' field"
-            )
-        names = [field] if field in record else [name for name in record if name.lower() == field.lower()]
-        if len(names) != 1:
-            found = ", ".join(map(repr, list(record)[:8])) or "none"
-            raise self._error(number, f"has no '{field}' field (its fields: {found}; see --field)")
-        text = record[names[0]]
-        if not isinstance(text, str | None):
-            raise self._error(number, f"has a '{field}' that is not a string")
-        self._require_utf8(text or "", number, "escapes half a Unicode character", count_lines=False)
-        return text or ""
-
-    def _require_utf8(self, text: str, line: int, problem: str, count_lines: bool = True) -> None:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise self._error(line + count_lines * text.count("\n", 0, error.start), problem) from None
-
-    def _error(self, line: int, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {line}: this {problem}.")
+                file.seek(max(self.size - 1, 0))
+                seeks = self.size > 0 and len(file.read(1)) == 1
+                file.seek(0)
+            except ValueError:
+                seeks = False
+            yield file if seeks else None
 
 
-def list_files(inputs: Iterable[Path]) -> list[Path]:
-    """The files given, and those under the folders given, in name order and without hidden ones."""
-    seen: dict[Path, Path] = {}
+@contextmanager
+def temporary_copy(stream: IO[bytes], folder: Path | None = None) -> Iterator[IO[bytes]]:
+    """A nameless file, so that not even SIGKILL leaves it behind."""
+    with tempfile.TemporaryFile(dir=folder) as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
 
-    def under(path: Path) -> Iterator[Path]:
+
+def without_secrets(text: str) -> str:
+    """Drops the user, password and query of every URL in the text."""
+    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return re.sub(r"((?:https?://[^\s?]*)|(?:://[^\s?]*(?=\?\S*=)))\?[^\s'\"]*", r"\1", text)
+
+
+def list_sources(inputs: Iterable[str | Path], exclude: Sequence[str] = ()) -> list[list[Source]]:
+    """The files of each input, in name order and without hidden ones."""
+    seen: dict[Any, str] = {}
+    groups = []
+    for item in map(str, inputs):
+        is_url = "://" in item and not os.path.lexists(item)
+        if not (found := list(_remote(item, seen) if is_url else _local(item, seen))):
+            raise UserError(f"{without_secrets(item)} holds no files.")
+        groups.append(found)
+    for pattern in exclude:
+        kept = [[source for source in group if not _matches(source, pattern)] for group in groups]
+        if sum(map(len, kept)) == sum(map(len, groups)):
+            raise UserError(f"--exclude {pattern} matches no file.")
+        groups = kept
+    return groups
+
+
+def _matches(source: Source, pattern: str) -> bool:
+    path = PurePosixPath(source.name.partition("::")[0])
+    return any(part.match(pattern) for part in (path, *path.parents))
+
+
+def _claim(seen: dict[Any, str], identity: Any, name: str) -> None:
+    if identity in seen:
+        raise UserError(f"{name} would be read twice: it is also given as {seen[identity]}.")
+    seen[identity] = name
+
+
+def _local(item: str, seen: dict[Any, str]) -> Iterator[Source]:
+    def under(path: Path, is_named: bool) -> Iterator[Source]:
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        if (real := path.resolve()) in seen:
-            raise UserError(f"{path} would be read twice: it is also given as {seen[real]}.")
-        seen[real] = path
-        if path.is_dir():
+        status, name = path.stat(), os.fsencode(path).decode(errors="backslashreplace")
+        _claim(seen, path.resolve(), name)
+        if stat.S_ISDIR(status.st_mode):
             for child in sorted(path.iterdir()):
-                yield from () if child.name.startswith(".") else under(child)
-        elif path.is_file():
-            yield path
+                yield from () if child.name.startswith(".") else under(child, False)
+        elif stat.S_ISREG(status.st_mode):
+            yield Source(name, str(path), status.st_size, local_stamp(path), is_named)
+        elif is_named:
+            yield Source(name, str(path), is_pipe=True)
         else:
-            raise UserError(f"{path} is not a regular file. Save it to one first.")
+            raise UserError(f"{path} is not a regular file. To read a pipe, name it as an input.")
 
-    files = []
-    for path in inputs:
-        if not (found := list(under(path))):
-            raise UserError(f"The folder {path} holds no files.")
-        files += found
-    return files
+    path = Path(item).expanduser()
+    if item == STANDARD_INPUT:
+        _claim(seen, item, "standard input")
+        yield Source("standard input", item, is_pipe=True)
+    elif path.exists() or not glob.has_magic(item):
+        yield from under(path, True)
+    elif matches := set(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
+        for match in sorted(match for match in matches if matches.isdisjoint(match.parents)):
+            yield from under(match, False)
+    else:
+        raise UserError(f"No file matches {item}.")
 
 
-def read_blocks(path: Path) -> Iterator[Block]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    line, position = 1, 0
+def local_stamp(path: Path) -> str:
+    """With the time of the last change, which `cp -p` and `touch` cannot set back."""
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path.resolve()}"
+
+
+def _remote(url: str, seen: dict[Any, str]) -> Iterator[Source]:
+    import fsspec
+    from fsspec.implementations.local import LocalFileSystem
+
+    name = without_secrets(url)
+    with _remote_errors(name):
+        fs, root = fsspec.url_to_fs(url, **_http_options(url))
+        if isinstance(fs, LocalFileSystem):
+            yield from _local(root, seen)
+            return
+        files = _remote_files(fs, root)
+        archive = "".join(name.partition("::")[1:])
+        for path in sorted(files, key=lambda path: path.split("/")):
+            info, own = files[path], without_secrets(fs.unstrip_protocol(path)) + archive
+            _claim(seen, (id(fs), path), own)
+            # An archive can be rebuilt with other content and the same times.
+            stamp = repr(sorted(info.items())) if info.keys() - _UNVERSIONED and not archive else None
+            yield Source(own, path, info.get("size") or 0, stamp, path == root, fs=fs)
+
+
+def _remote_files(fs: Any, root: str) -> dict[str, dict[str, Any]]:
+    """What fsspec knows of each file that a path, a folder or a glob stands for."""
+    is_http = root.startswith(("http://", "https://"))
+    magic = re.search(r"[^/]*[*?\[]", root.partition("?")[0] if is_http else root)
+    found: dict[str, dict[str, Any]] = {}
+    for start, info in (fs.glob(root, detail=True) if magic else {root: fs.info(root)}).items():
+        is_index = info.get("mimetype") == "text/html" and not start.endswith((".html", ".htm"))
+        found |= fs.find(start, detail=True) if info["type"] == "directory" or is_index else {start: info}
+    given = magic.start() if magic else len(root)
+    return {
+        path: info if info.get("size") is not None else fs.info(path)
+        for path, info in found.items()
+        if not re.search(r"(^|/)\.|\?", path[given:])  # hidden files, and an index's links to itself
+    }
+
+
+def _http_options(url: str) -> dict[str, Any]:
+    """aiohttp would end any download after five minutes."""
+    if not (scheme := re.search(r"(?:^|::)(https?)://", url)):
+        return {}
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=60, sock_read=300)
+    return {scheme[1]: {"client_kwargs": {"timeout": timeout}}}
+
+
+@contextmanager
+def _remote_errors(name: str) -> Iterator[None]:
+    """Each file system has exceptions of its own, and they quote the URL with its credentials."""
     try:
-        # Bad bytes are let through here, so that `pieces` can name their line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            ahead = file.read(1)
-            while ahead:
-                text = ahead + file.read(BLOCK_CHARS)
-                rest = file.readline(MAX_LINE_CHARS)
-                if len(rest) == MAX_LINE_CHARS:
-                    number = line + text.count("\n")
-                    raise UserError(
-                        f"{path}, line {number}: longer than the limit of {MAX_LINE_CHARS:,} characters."
-                    )
-                text, ahead = text + rest, file.read(1)
-                reached = os.lseek(file.fileno(), 0, os.SEEK_CUR)
-                yield Block(path, line, text, not ahead, reached - position)
-                line, position = line + text.count("\n"), reached
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path}, after line {line - 1}: the gzip data is damaged ({error}).") from None
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ or error
+        reason = without_secrets(f"{type(cause).__name__}: {cause}")
+        raise UserError(f"Cannot read {name} ({reason}).") from None

@@ -1,29 +1,37 @@
-"""Hugging Face and sentencepiece tokenizers behind one interface."""
+"""Hugging Face and sentencepiece tokenizers behind one interface, with the end token kept out of text."""
 
-import io
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from megatron_patches.errors import UserError
 
 HUGGING_FACE_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
-MIN_TRAINED_VOCABULARY = 512
 # In order of preference: chat models name another `eos_token` than the one that ends a document.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+#: What sentencepiece writes for a space, and so takes for one.
+_SPACE_SYMBOL = "\u2581"
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     file_name: str
+    #: The tokenizer as it was given, by which data sets are matched.
     file_bytes: bytes
+    #: The one that encodes. It differs where `file_bytes` would find the end token in a text.
+    effective_bytes: bytes
     vocab_size: int
     eod_id: int
-    encode: Callable[[str], list[int]]
-    #: The id for text that it cannot encode, if it has one.
-    unknown_id: int | None
     eod_token: str
+    encode: Callable[[str], list[int]]
+    #: The ids, and how many characters became the unknown token or were dropped.
+    encode_counting_loss: Callable[[str], tuple[list[int], int]]
+    #: Whether sentencepiece's symbol for a space is written as its bytes, so that it survives.
+    spells_space_symbol: bool = False
 
 
 def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer:
@@ -38,7 +46,7 @@ def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer
         raise UserError(f"The tokenizer {path} does not exist.")
     try:
         if path.is_file() and path.suffix.lower() != ".json":
-            return _sentencepiece(path.read_bytes(), eod_token)
+            return from_sentencepiece(path.read_bytes(), eod_token)
         return _hugging_face(path if path.is_file() else source, eod_token)
     except UserError:
         raise
@@ -46,55 +54,64 @@ def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer
         raise UserError(f"Cannot load the tokenizer {source}: {str(error).splitlines()[0]}") from None
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A BPE model that can encode any text and keeps its white space."""
-    import sentencepiece
-
-    if vocab_size < MIN_TRAINED_VOCABULARY:
-        raise UserError(f"--vocab-size must be at least {MIN_TRAINED_VOCABULARY}, to hold every byte.")
-    lines = (line for text in texts for line in text.split("\n") if line)
-    sentences = [line[start : start + 1000] for line in lines for start in range(0, len(line), 1000)]
-    if not any(sentence.strip() for sentence in sentences):
-        raise UserError("The input holds no text to train a tokenizer on.")
-    model = io.BytesIO()
-    try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(sentences),
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=vocab_size,
-            hard_vocab_limit=False,
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            add_dummy_prefix=False,
-            remove_extra_whitespaces=False,
-            allow_whitespace_only_pieces=True,
-            bos_id=-1,
-            eos_id=1,
-            num_threads=1,  # the model records it, and must be the same on every machine
-            minloglevel=2,
-        )
-    except RuntimeError as error:
-        raise UserError(
-            f"Cannot train a tokenizer of {vocab_size} tokens: {str(error).rpartition('] ')[2]}"
-        ) from None
-    return _sentencepiece(model.getvalue(), None)
-
-
 def _is_surely_a_path(source: str) -> bool:
     """A Hugging Face name has at most two parts."""
     return source.startswith(("/", ".", "~")) or source.count("/") > 1
 
 
-def _sentencepiece(model: bytes, eod_token: str | int | None) -> Tokenizer:
+def from_sentencepiece(model: bytes, eod_token: str | int | None = None) -> Tokenizer:
     import sentencepiece
 
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
     own = [processor.id_to_piece(processor.eos_id())] if processor.eos_id() >= 0 else []
-    eod_id = _eod(vocabulary, eod_token, own)
-    unknown_id, end = processor.unk_id(), processor.id_to_piece(eod_id)
-    return Tokenizer(SENTENCEPIECE_FILE, model, len(vocabulary), eod_id, processor.encode, unknown_id, end)
+    eod_id, effective = _eod(vocabulary.get, eod_token, own), model
+    end, unknown_id = processor.id_to_piece(eod_id), processor.unk_id()
+    if len(end) > 1 and not any(test(eod_id) for test in (processor.is_control, processor.is_byte)):
+        effective = model if eod_id == unknown_id else _as_control_symbol(model, eod_id)
+        processor = sentencepiece.SentencePieceProcessor(model_proto=effective)
+    spelled = [vocabulary.get(f"<0x{byte:02X}>") for byte in _SPACE_SYMBOL.encode()]
+    # Only a model that keeps white space as it is can encode the text between the symbols on its own.
+    spells = None not in spelled and processor.normalize("a  b ") == "a  b ".replace(" ", _SPACE_SYMBOL)
+
+    def encode(text: str) -> list[int]:
+        first, *others = text.split(_SPACE_SYMBOL) if spells else [text]
+        ids: list[int] = processor.encode(first)
+        for other in others:
+            ids += spelled + processor.encode(other)
+        return ids
+
+    def encode_counting_loss(text: str) -> tuple[list[int], int]:
+        ids = encode(text)
+        if unknown_id not in ids:
+            return ids, 0
+        surfaces = processor.encode(text, out_type=str)  # an unknown piece comes back as its text
+        return ids, sum(len(surface) for surface in surfaces if surface not in vocabulary)
+
+    size = len(vocabulary)
+    return Tokenizer(
+        SENTENCEPIECE_FILE, model, effective, size, eod_id, end, encode, encode_counting_loss, spells
+    )
+
+
+def _as_control_symbol(model: bytes, piece_id: int) -> bytes:
+    """sentencepiece finds a user-defined or ordinary piece in text, and a control symbol never."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    proto = ModelProto.FromString(model)
+    proto.pieces[piece_id].type = ModelProto.SentencePiece.CONTROL
+    return bytes(proto.SerializeToString())
+
+
+class _Model(msgspec.Struct):
+    unk_token: str | None = None
+    unk_id: int | None = None
+
+
+class _Spec(msgspec.Struct):
+    """The little that is needed of a tokenizer.json, whose vocabulary is slow to parse."""
+
+    model: _Model
 
 
 def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
@@ -111,24 +128,65 @@ def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a document stays text
-    vocabulary = tokenizer.get_vocab()
+    saved, eod_id = tokenizer.to_str().encode(), _eod(tokenizer.token_to_id, eod_token, own)
+    size, end = max(tokenizer.get_vocab().values()) + 1, str(tokenizer.id_to_token(eod_id))
+    effective = tokenizer.to_str().encode() if _make_safe(tokenizer, end, eod_id) else saved
+    model = msgspec.json.decode(saved, type=_Spec).model
+    unknown_id = tokenizer.token_to_id(model.unk_token) if model.unk_token else model.unk_id
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
-    saved, eod_id = tokenizer.to_str().encode(), _eod(vocabulary, eod_token, own)
-    model = json.loads(saved)["model"]
-    unknown_id = vocabulary.get(model.get("unk_token"), model.get("unk_id"))
-    size, end = max(vocabulary.values()) + 1, str(tokenizer.id_to_token(eod_id))
-    return Tokenizer(HUGGING_FACE_FILE, saved, size, eod_id, encode, unknown_id, end)
+    def encode_counting_loss(text: str) -> tuple[list[int], int]:
+        """What no token covers is lost too: BPE without an unknown token drops it."""
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        ids, lost, reached = encoding.ids, 0, 0
+        for token, (start, stop) in zip(ids, encoding.offsets, strict=True):
+            if start > reached:
+                lost += _visible(text[reached:start])
+            if token == unknown_id:
+                lost += _visible(text[start:stop])
+            if stop > reached:
+                reached = stop
+        return ids, lost + _visible(text[reached:])
+
+    return Tokenizer(HUGGING_FACE_FILE, saved, effective, size, eod_id, end, encode, encode_counting_loss)
 
 
-def _eod(vocabulary: dict[str, int], wanted: str | int | None, own: list[str]) -> int:
+def _visible(text: str) -> int:
+    return sum(map(len, text.split()))
+
+
+def _make_safe(tokenizer: Any, end: str, eod_id: int) -> bool:
+    """Keeps the end token out of text, and chance out of the ids. Returns whether that took a change."""
+    from tokenizers import AddedToken, Regex, pre_tokenizers
+
+    changed = False
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout, changed = None, True
+    added = tokenizer.get_added_tokens_decoder().get(eod_id)
+    if added and not added.special:
+        tokenizer.add_special_tokens([AddedToken(end, normalized=added.normalized, special=True)])
+        changed = True
+    # A Unigram or word-level model has the token among its own, and an ordinary token can be merged.
+    spelled = tokenizer.decode([eod_id], skip_special_tokens=False)
+    probes = (form.format(text) for text in (end, spelled) for form in ("{}", "a{}", "a {} a", "a\n{}"))
+    if len(end) > 1 and any(
+        eod_id in tokenizer.encode(text, add_special_tokens=False).ids for text in probes
+    ):
+        first, *rest = (f"\\x{{{ord(char):X}}}" for char in end)
+        inside = pre_tokenizers.Split(Regex(f"{first}(?={''.join(rest)})"), "merged_with_previous")
+        steps = [] if tokenizer.pre_tokenizer is None else [tokenizer.pre_tokenizer]
+        tokenizer.pre_tokenizer, changed = pre_tokenizers.Sequence([*steps, inside]), True
+    return changed
+
+
+def _eod(id_of: Callable[[str], int | None], wanted: str | int | None, own: list[str]) -> int:
     if isinstance(wanted, int):
         return wanted
-    for token in [wanted] if wanted else [*_END_TOKENS[:2], *own, *_END_TOKENS[2:]]:
-        if token in vocabulary:
-            return vocabulary[token]
+    for token in [wanted] if wanted else [*_END_TOKENS[:2], *filter(None, own), *_END_TOKENS[2:]]:
+        if (found := id_of(token)) is not None:
+            return found
     if wanted:
         raise UserError(f"--eod-token: the tokenizer has no token '{wanted}'.")
     raise UserError("The tokenizer has no usual end-of-text token. Name one with --eod-token.")

@@ -35,11 +35,12 @@ def tokenizer_files(tokenizer: Tokenizer, length: int) -> dict[str, Any]:
         "clean_up_tokenization_spaces": False,
         "split_special_tokens": True,  # "<|endoftext|>" in a text stays text, as in training
     }
-    content: Any = tokenizer.file_bytes
+    content: Any = tokenizer.effective_bytes
     if tokenizer.file_name == SENTENCEPIECE_FILE:
         name = "IDBalancingTokenizer"
         code = f"{Path(SENTENCEPIECE_CODE).stem}.{name}"
         settings |= {"tokenizer_class": name, "auto_map": {"AutoTokenizer": [code, None]}}
+        settings["spells_space_symbol"] = tokenizer.spells_space_symbol
     else:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
         content = json.loads(content) | {"post_processor": None}  # it adds tokens that training never saw

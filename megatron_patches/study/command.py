@@ -1,5 +1,6 @@
 """Check the request, train what is missing, and write the results."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -12,9 +13,10 @@ import torch
 from megatron_patches.balancers import IDBalancer
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
-from megatron_patches.data.prepare import MANIFEST_FILE, prepare, read_manifest
+from megatron_patches.data.manifest import MANIFEST_FILE, read_manifest
+from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import Selection, select_data
-from megatron_patches.data.sources import list_files
+from megatron_patches.data.sources import list_sources
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.pool import Training, train_all
 from megatron_patches.runs.report.comparison import SEED, Comparison
@@ -47,7 +49,7 @@ def run_study(
     texts = _other_texts(other, data) if continues else []
 
     other_data = other if other and not texts else out / OTHER_DATA
-    _claim(out, config, data, _identity(other, texts) if continues else None)
+    _claim(out, config, data, _identities(other, texts) if continues else [])
     if texts and not (other_data / MANIFEST_FILE).exists():
         assert data.tokenizer_file is not None
         print(f"Preparing the text for continued pretraining in {other_data}", flush=True)
@@ -108,16 +110,25 @@ def _other_texts(other: Path | None, data: Selection) -> list[Path]:
     return []
 
 
-def _identity(other: Path | None, texts: list[Path]) -> str:
-    """Tells the data of continued pretraining from other data, wherever they are stored."""
+def _identities(other: Path | None, texts: list[Path]) -> list[str]:
+    """What tells the data of continued pretraining from other data, wherever they are stored.
+
+    The first is recorded. A study that release 0.2.0 began knows its text only by the second, its size.
+    """
     if other is None:
-        return "torch's headers"
+        return ["torch's headers"]
     if not texts:
-        return str(read_manifest(other)["sha256"][:16])
-    return f"{sum(path.stat().st_size for path in list_files(texts)):,} bytes of text"
+        return [str(read_manifest(other)["sha256"][:16])]
+    digest, (sources,) = hashlib.sha256(), list_sources(texts)
+    for source in sources:
+        if source.is_pipe:
+            raise UserError(f"--other {other} is a pipe, and a study reads it twice. Save it to a file.")
+        with Path(source.path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return [f"text {digest.hexdigest()[:16]}", f"{sum(source.size for source in sources):,} bytes of text"]
 
 
-def _claim(out: Path, config: Config, data: Selection, other: str | None) -> None:
+def _claim(out: Path, config: Config, data: Selection, other: list[str]) -> None:
     """Finished runs are never started again, so nothing else would notice that they had other settings."""
     settings = {f"megatron.{name}": _as_number(value) for name, value in config.megatron.items()}
     settings |= {
@@ -129,7 +140,7 @@ def _claim(out: Path, config: Config, data: Selection, other: str | None) -> Non
     saved = _read_settings(path) if path.exists() else {}
     if not saved and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and holds no study. Choose another --out.")
-    settings["--other"] = other or saved.get("--other")
+    settings["--other"] = other[0] if other and saved.get("--other") not in other else saved.get("--other")
     changed = [key for key in settings | saved if settings.get(key) != saved.get(key)]
     # A setting that no run has trained with yet, such as one that was refused, is free to change.
     if used := [

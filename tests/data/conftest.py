@@ -12,7 +12,7 @@ def texts():
     chance = random.Random(0)
     words = ["".join(chance.choices("abcdefghé", k=chance.randint(1, 6))) for _ in range(400)]
     plain = [" ".join(chance.choices(words, k=chance.randint(1, 120))) for _ in range(300)]
-    return [*plain, "  two\n\n\tlines \r\n", "专家 🙂\u2028\x85\0", 'a "quote" \\ <|endoftext|> </s>']
+    return [*plain, "  two\n\n\tlines \r\n", "专家 🙂\u2028\x85\0", 'a "quote" \\ <|endoftext|> </s> ▁a▁▁ ']
 
 
 def write_jsonl(path, texts):
@@ -52,3 +52,22 @@ def hugging_face(tmp_path_factory, texts):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     return folder
+
+
+@pytest.fixture
+def run(tmp_path, prepared):
+    """Saves files under in/, and prepares that folder into out/."""
+
+    def prepare_files(files, tokenizer=prepared, **options):
+        for name, data in files.items():
+            (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / "in" / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        prepare([tmp_path / "in"], tmp_path / "out", tokenizer and str(tokenizer), workers=1, **options)
+        return tmp_path / "out"
+
+    return prepare_files
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("megatron_patches.data.prepare.CHUNK_BYTES", 4000)

@@ -1,16 +1,16 @@
 """`AutoTokenizer` on an export gives the ids that are in the prepared data."""
 
-import io
 import shutil
 
 import pytest
-import sentencepiece
+import tokenizers
 
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import prepare
 from megatron_patches.errors import UserError
 from megatron_patches.export import export_run
 from tests.data.conftest import corpus, hugging_face, prepared, texts  # noqa: F401
+from tests.data.tokenizer_kinds import sentencepiece_model, unigram
 from tests.export.support import SETTINGS, exported, load
 from tests.training.nano import train
 
@@ -72,15 +72,22 @@ def test_a_tokenizer_that_is_too_large_is_refused(plain_run, seed, tmp_path):
         export_run(plain_run, tmp_path / "out", tokenizer=str(seed().run))
 
 
-@pytest.mark.parametrize("kind", ["unigram", "chat end", "ordinary end"])
+@pytest.mark.parametrize(
+    "kind", ["unigram", "user-defined end", "chat end", "ordinary end", "added end", "unigram.json"]
+)
 def test_a_given_tokenizer(request, plain_run, tmp_path, kind):
     documents, source = request.getfixturevalue("texts"), request.getfixturevalue("hugging_face")
-    end = {"chat end": "<|im_end|>", "ordinary end": "a"}.get(kind)
+    end = {"chat end": "<|im_end|>", "ordinary end": "ab", "added end": "quote"}.get(kind)
+    if kind == "user-defined end":
+        source = sentencepiece_model(tmp_path, documents[:300], user_defined_symbols=["<|endoftext|>"])
+    if kind == "added end":
+        added = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+        added.add_tokens([end])
+        added.save(str(source := tmp_path / "added.json"))
+    if kind == "unigram.json":
+        unigram(documents).save(str(source := tmp_path / kind))
     if kind == "unigram":  # sentencepiece's defaults: it normalises, adds a space, and has unknown pieces
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(documents[:300]), model_writer=(model := io.BytesIO()), vocab_size=100
-        )
-        (source := tmp_path / "unigram.model").write_bytes(model.getvalue())
+        source = sentencepiece_model(tmp_path, documents[:300])
     prepare([request.getfixturevalue("corpus")], tmp_path / "data", str(source), eod_token=end, workers=1)
     out = exported(plain_run, tmp_path / "out", tokenizer=str(source), eod_token=end)
     assert_gives_the_data(tokenizer_of(out), tmp_path / "data", documents)

@@ -39,6 +39,17 @@ def test_it_pretrains_continues_on_other_text_and_then_only_reports(tmp_path, ca
     with pytest.raises(UserError, match=r"another megatron\.lr, --other\. Choose another --out"):
         study(out, "megatron.lr=2e-3")
 
+    text = other.read_text()
+    other.write_text(text.replace("A", "B"))
+    with pytest.raises(UserError, match="another --other"):
+        study(out, other=other)
+    other.write_text(text)
+    saved = json.loads((out / "study.json").read_text())
+    saved["settings"]["--other"] = f"{other.stat().st_size:,} bytes of text"  # as release 0.2.0 wrote it
+    (out / "study.json").write_text(json.dumps(saved))
+    study(out, other=other)
+    assert tables in capsys.readouterr().out
+
 
 @pytest.mark.parametrize("preset", ["study", "study-large"])
 def test_every_arm_is_a_config_of_its_own_at_the_promised_size(preset):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from megatron_patches.data.indexed import IndexedWriter
-from megatron_patches.data.prepare import PREFIX
+from megatron_patches.data.manifest import PREFIX
 from tests.training import nano
 
 

@@ -9,7 +9,12 @@ from transformers.tokenization_utils_sentencepiece import SentencePieceBackend
 class IDBalancingTokenizer(SentencePieceBackend):
     def _tokenize(self, text: str, **kwargs: Any) -> list[str]:
         """By way of the ids: an unknown piece would come back as its text, which may spell `</s>`."""
-        return self.sp_model.id_to_piece(self.sp_model.encode(text))
+        # sentencepiece takes U+2581 for a space, so `idbal prepare` wrote it as its bytes.
+        parts = text.split("\u2581") if self.init_kwargs.get("spells_space_symbol") else [text]
+        pieces = []
+        for part in parts:
+            pieces += ["<0xE2>", "<0x96>", "<0x81>", *self.sp_model.id_to_piece(self.sp_model.encode(part))]
+        return pieces[3:]
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         """The base class leaves byte pieces undecoded and strips white space; sentencepiece drops `</s>`."""
