@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 from megatron_patches import load_run
-from tests.cluster.support import AWKWARD, SLOW_RANK, SUBMIT, recorded_bytes, saved_step, until
+from megatron_patches.data.prepare import prepare
+from tests.cluster.support import AWKWARD, ROOT, SLOW_RANK, SUBMIT, recorded_bytes, saved_step, until
+from tests.data.conftest import write_jsonl
+from tests.data.support import contents
 from tests.support.ranks import free_port
 from tests.support.training import MICRO
 
@@ -158,3 +161,23 @@ def test_a_cancelled_job_is_not_requeued(slurm, tmp_path):
     slurm("scancel", job.id)
     job.wait_for_state("CANCELLED")
     assert job.fact("Restarts") == "0" and saved_step(job.run) == load_run(job.run).steps[-1]
+
+
+def test_an_array_prepares_what_one_process_does_and_goes_on_after_a_bad_record(slurm, tmp_path):
+    (raw := tmp_path / f"{AWKWARD} raw").mkdir()
+    texts = [f"document {number} " * 300 for number in range(3000)]
+    write_jsonl(raw / "a.jsonl", texts)  # several parts, which the tasks share
+    write_jsonl(raw / "b.jsonl", texts[:5])
+    prepare([raw], tmp_path / "alone", vocab_size=512)
+    out, whole = tmp_path / AWKWARD, (raw / "b.jsonl").read_text()
+
+    def submit():
+        options = ["--tasks=3", "--cpus=1", "--memory=1M", "--tokenizer", tmp_path / "alone"]
+        assert "Array" in slurm(ROOT / "scripts/slurm/prepare.sh", *options, raw, "--out", out)
+        until(lambda: not slurm("squeue", "-h"), "the end of the jobs")
+        return "".join(path.read_text() for path in tmp_path.glob("*.logs/*"))
+
+    (raw / "b.jsonl").write_text(whole + "{")
+    assert "b.jsonl, line 6" in submit() and not out.exists()
+    (raw / "b.jsonl").write_text(whole)
+    assert "Train on it" in submit() and contents(out) == contents(tmp_path / "alone")
