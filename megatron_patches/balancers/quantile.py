@@ -44,15 +44,16 @@ class QuantileBalancer(Balancer):
         return torch.stack((bias_LE.amin(-1) - 1, bias_LE.amax(-1) + 1), dim=-1)
 
     @torch.no_grad()
-    def histogram(self, scores_TE: Tensor, bias_E: Tensor, topk: int) -> Tensor:
-        """[E, B]: one layer's histogram of `a_t - s_tj` over one micro-batch."""
+    def histogram(self, scores_TE: Tensor, bias_E: Tensor, topk: int, real_T: Tensor | None = None) -> Tensor:
+        """[E, B]: one layer's histogram of `a_t - s_tj` over one micro-batch, or its tokens in `real_T`."""
         scores_TE = scores_TE.float()
         cutoff_T1 = (scores_TE + bias_E).topk(topk + 1).values[:, -1:]
         lower, upper = self.bounds(bias_E)
         bin_TE = ((cutoff_T1 - scores_TE - lower) * (self.bins / (upper - lower))).long()
         bin_ET = bin_TE.clamp_(0, self.bins - 1).T
         histogram_EB = bin_ET.new_zeros(len(bias_E), self.bins)
-        return histogram_EB.scatter_add_(1, bin_ET, bin_ET.new_ones(()).expand_as(bin_ET))
+        counted = bin_ET.new_ones(()) if real_T is None else real_T.long()
+        return histogram_EB.scatter_add_(1, bin_ET, counted.expand_as(bin_ET))
 
     def step(self, state: BiasState, counts_LE: Tensor, histogram_LEB: Tensor | None) -> BiasState:
         if histogram_LEB is None or histogram_LEB.shape != (*counts_LE.shape, self.bins):

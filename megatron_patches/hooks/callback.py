@@ -17,7 +17,7 @@ from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
 from megatron_patches.balancers import AdaptiveBalancer, Balancer
-from megatron_patches.compat import upstream
+from megatron_patches.compat import padding, upstream
 from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.config import Config, build_config
 from megatron_patches.config.schema import default_folder
@@ -93,6 +93,7 @@ class BalancerCallback(Callback):
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The model is built and loaded."""
         self._end_review()
+        padding.scatter_padding_mask_on_every_stage()
         config, start_step = get_model_config(context.model[0]), context.train_state.iteration
         self.controller = Controller(context.model, self.config.balancer, config, context.optimizer)
         if isinstance(self.config.balancer, AdaptiveBalancer):
@@ -117,6 +118,7 @@ class BalancerCallback(Callback):
         config.finalize_model_grads_func = finalize_without_bias_update
         if self.folder is not None:
             self.recorder = self._open_recorder(self.folder, context.train_state.iteration)
+            self._pads = _pads_so_far(self.recorder.tables["steps"].read(), context.train_state)
         if isinstance(rule := self.config.balancer_at(1), AdaptiveBalancer):
             self._calibration.run(self.controller, rule, self.console.say if self.folder else lambda _: None)
 
@@ -135,8 +137,9 @@ class BalancerCallback(Callback):
         sums_RX = self.controller.end_step(skipped)
         if self.recorder is None:
             return
-        samples = context.train_state.consumed_train_samples + get_current_global_batch_size()
-        values = {"step": step, "skipped": skipped, "tokens": samples * global_vars.get_args().seq_length}
+        batch, length = get_current_global_batch_size(), global_vars.get_args().seq_length
+        tokens = (context.train_state.consumed_train_samples + batch) * length
+        values = {"step": step, "skipped": skipped, "tokens": tokens}
         values["step_seconds"] = time.perf_counter() - self._began
         tensors = {
             "lm_loss": (context.loss_dict or {}).get("lm loss"),
@@ -144,7 +147,7 @@ class BalancerCallback(Callback):
             "gate_share": getattr(self.controller.state, "gate_share", None),
         }
         self._handover.send(
-            functools.partial(self._record, values),
+            functools.partial(self._record, values, batch * length),
             sums_RX=sums_RX,
             bias_RE=self.controller.state.bias,
             **{name: torch.as_tensor(value) for name, value in tensors.items() if value is not None},
@@ -182,8 +185,13 @@ class BalancerCallback(Callback):
         checkpoint.review_request(request, directory, self.config.balancer.biased)
         self._loaded = directory  # by the time that we read our part, a newer one may be the latest
 
-    def _record(self, values: dict[str, Any], sums_RX: Array, bias_RE: Array, **arrived: Array) -> None:
+    def _record(
+        self, values: dict[str, Any], positions: int, sums_RX: Array, bias_RE: Array, **arrived: Array
+    ) -> None:
+        """The step's `positions` that the first router did not count were pads."""
         assert self.recorder is not None
+        self._pads += max(0, positions - int(sums_RX[0, : bias_RE.shape[1]].sum()) // self._monitor.topk)
+        values["tokens"] -= self._pads
         self.recorder.step(values | arrived, sums_RX, bias_RE)
 
     def _open_recorder(self, folder: RunFolder, start_step: int) -> Recorder:
@@ -223,6 +231,15 @@ class BalancerCallback(Callback):
         )
         if (read_all or step >= plan.train_iters) and self.folder is not None:
             self.folder.mark_finished(step)
+
+
+def _pads_so_far(history: Array, state: Any) -> int:
+    """What a resumed run's last record lacks of the positions that it had read."""
+    if not len(history):
+        return 0
+    skipped = (state.iteration - int(history["step"][-1])) * get_current_global_batch_size()
+    positions = (state.consumed_train_samples - skipped) * global_vars.get_args().seq_length
+    return max(0, int(positions - history["tokens"][-1]))
 
 
 def _check_optimizer() -> None:

@@ -1,5 +1,6 @@
 """What a rule needs of a step besides its counts. It travels in the step's one all-reduce."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,12 +29,33 @@ class Collector:
 
 
 class Histograms(Collector):
-    """For `quantile`. Megatron's routers fill the histograms."""
+    """For `quantile`. Megatron's routers fill the histograms, but refuse a padding mask: then we do."""
 
     def __init__(self, routers: dict[int, Any], experts: int, bins: int, contributes: bool) -> None:
         """`routers` are this rank's biased ones, by their row."""
         self.routers, self.experts, self.contributes = routers, experts, contributes
         self.width = experts * bins // 2
+        self._binning = QuantileBalancer(bins=bins)
+        for router in routers.values():
+            router.routing = self._taking_pads(router, router.routing)
+
+    def _taking_pads(self, router: Any, routing: Callable[..., Any]) -> Callable[..., Any]:
+        def route(logits: Tensor, padding_mask: Tensor | None = None, **kwargs: Any) -> Any:
+            if padding_mask is None:
+                return routing(logits, **kwargs)
+            if router.training and torch.is_grad_enabled() and not router.frozen_expert_bias:  # as Megatron
+                scores_TE, real_T = logits.detach().flatten(0, -2).float().sigmoid(), ~padding_mask.flatten()
+                router.qb_histogram += self._binning.histogram(
+                    scores_TE, router.expert_bias, router.topk, real_T
+                )
+            # Without the histogram, this router is a plain `topk(sigmoid + bias)`.
+            routing_type, router.routing_type = router.routing_type, "none"
+            try:
+                return routing(logits, padding_mask=padding_mask, **kwargs)
+            finally:
+                router.routing_type = routing_type
+
+        return route
 
     def begin_step(self, rule: Balancer) -> None:
         # Megatron fills these in any forward pass with gradients, also one that a callback ran between steps.

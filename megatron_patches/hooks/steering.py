@@ -127,16 +127,14 @@ class Chunk:
         self._seen = [[] for _ in self.taps]
 
     def _note(self, index: int, x_SBH: Tensor, real_T1: Tensor | None, counts_E: Tensor) -> None:
-        """Counting from a sequence's end picks the same tokens however the sequence is split."""
         self._has_routed |= self._is_in_a_step()
         if self._seen is None or not self.contributes:
             return
-        router, picked = self.routers[index], slice((len(x_SBH) - 1) % STRIDE, None, STRIDE)
-        x_TH = x_SBH[picked].flatten(0, -2).contiguous()  # Transformer Engine's product takes no strides
+        router, (x_TH, surveyed_T1) = self.routers[index], _surveyed(x_SBH, real_T1)
         terms_T3 = self.rule.survey(router.gating(x_TH).float().sigmoid(), router.expert_bias, router.topk)
         terms_TX = torch.cat((terms_T3, x_TH), dim=1)
-        if real_T1 is not None:
-            terms_TX = terms_TX.where(real_T1.view(len(x_SBH), -1)[picked].reshape(-1, 1), 0)
+        if surveyed_T1 is not None:
+            terms_TX = terms_TX.where(surveyed_T1, 0)
         self._seen[index].append((counts_E, terms_TX.sum(0)))
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -174,6 +172,21 @@ class Chunk:
 
     def _write(self, bias_RE: Tensor) -> None:
         torch._foreach_copy_([router.expert_bias for router in self.routers], bias_RE.unbind())
+
+
+def _surveyed(x_SBH: Tensor, real_T1: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The last real token of each stride, and which strides have one.
+
+    Counting from a sequence's end picks the same tokens however the sequence is split. Fixed places
+    would not do: in data that is padded to one length, they may all be pads.
+    """
+    picked = slice((len(x_SBH) - 1) % STRIDE, None, STRIDE)
+    if real_T1 is None:
+        return x_SBH[picked].flatten(0, -2).contiguous(), None  # Transformer Engine takes no strides
+    place_S1 = torch.arange(len(x_SBH), device=x_SBH.device)[:, None]
+    last_SB = place_S1.where(real_T1.view(len(x_SBH), -1), -STRIDE).cummax(0).values[picked]
+    x_TH = x_SBH.take_along_dim(last_SB.clamp(min=0)[..., None], dim=0).flatten(0, -2)
+    return x_TH, (last_SB > place_S1[picked] - STRIDE).view(-1, 1)
 
 
 def _to_integers(values: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class RouterTap:
         #: Called with each counted call's input, mask of real tokens and counts.
         self.listener: Callable[[Tensor, Tensor | None, Tensor], None] | None = None
         self._logits: Tensor | None = None
+        self._real_T1: Tensor | None = None
         self._drops = self.router.config.moe_expert_capacity_factor is not None
         self.router.register_forward_hook(self._after_router, with_kwargs=True)
         layer.register_forward_hook(self._after_layer)
@@ -70,7 +71,7 @@ class RouterTap:
         if not self.is_counting():
             return
         padding = args[1] if len(args) > 1 else kwargs.get("padding_mask")
-        real_T1 = None if padding is None else ~padding.reshape(-1, 1).bool()
+        real_T1 = self._real_T1 = None if padding is None else ~padding.reshape(-1, 1).bool()
         weights, chosen = output
         if logits is not None and not router.is_hash_layer:
             # The balancer must see what was asked for: capacity hides the overload that it should cure.
@@ -89,10 +90,16 @@ class RouterTap:
 
     @torch.no_grad()
     def _after_layer(self, layer: nn.Module, args: Any, output: tuple[Tensor, ...]) -> None:
-        if self.switch.detailed and self.is_counting():
-            magnitude = output[0].abs().mean(dtype=torch.float32).nan_to_num(0, 0)
-            self._tally("output_sum", (magnitude.double() / OUTPUT_UNIT).long(), None)
-            self.tallies["output_calls"] = self.tallies.get("output_calls", 0) + 1
+        if not (self.switch.detailed and self.is_counting()):
+            return
+        calls: Any = 1
+        if (real_T1 := self._real_T1) is None:
+            magnitude = output[0].abs().mean(dtype=torch.float32)
+        else:
+            magnitude_T1 = output[0].abs().mean(-1, dtype=torch.float32).view(-1, 1)
+            magnitude, calls = magnitude_T1.where(real_T1, 0).sum() / real_T1.sum(), real_T1.any().long()
+        self._tally("output_sum", (magnitude.nan_to_num(0, 0).double() / OUTPUT_UNIT).long(), None)
+        self.tallies["output_calls"] = self.tallies.get("output_calls", 0) + calls
 
     def _count(self, chosen: Tensor, real_T1: Tensor | None) -> Tensor:
         """`chosen` is a [T, E] mask, or [T, K] indices in which -1 is no expert."""

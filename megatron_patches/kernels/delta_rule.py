@@ -10,9 +10,26 @@ from torch import Tensor
 CHUNK = 32
 
 
-def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> tuple[Tensor, None]:
-    """SiLU of a depthwise causal convolution; x is [batch, time, channels], weight [channels, width]."""
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str = "silu",
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """SiLU of a depthwise causal convolution; x is [batch, time, channels], weight [channels, width].
+
+    `cu_seqlens` bounds the documents, with the rows counted one after the other.
+    """
+    _refuse(options | {"activation": activation not in ("silu", "swish")})
     width = weight.shape[1]
+    if cu_seqlens is not None:
+        # With a window of zeros between them, documents cannot reach each other.
+        tokens, gap = x.flatten(0, 1), width - 1
+        place_T = torch.arange(len(tokens), device=x.device) + gap * _document_of(x, cu_seqlens).flatten()
+        spaced = x.new_zeros(len(tokens) + gap * len(cu_seqlens), x.shape[-1]).index_copy(0, place_T, tokens)
+        return causal_conv1d(spaced[None], weight, bias)[0][0].index_select(0, place_T).view(x.shape), None
     # As a 2-d convolution in channels-last layout, which is how x lies in memory.
     image = F.pad(x, (0, 0, width - 1, 0)).transpose(1, 2).unsqueeze(-1)
     out = F.conv2d(image, weight[:, None, :, None], bias, groups=len(weight))
@@ -20,13 +37,15 @@ def causal_conv1d(x: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> t
 
 
 def gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     """`S_t = e^{g_t} (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'` and `o_t = S_t' q_t / sqrt(d)`.
 
     Inputs are [batch, time, heads, ...]. Within a chunk the writes solve one triangular system, which
-    Megatron's torch version eliminates row by row in Python.
+    Megatron's torch version eliminates row by row in Python. The state is zero at the start of each
+    row, and of each document of `cu_seqlens`, which counts the rows one after the other.
     """
+    _refuse(options)
     batch, length, heads, key_dim = q.shape
     dtype = v.dtype
 
@@ -35,12 +54,22 @@ def gated_delta_rule(
         x = F.pad(x.float(), (0, 0, 0, 0, 0, -length % CHUNK)) if length % CHUNK else x.float()
         return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
 
-    q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
-    g = g.cumsum(-2)
     causal = torch.ones(CHUNK, CHUNK, device=q.device).tril()
+    document = None if cu_seqlens is None else _document_of(q, cu_seqlens)
+    q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
+    if document is None:
+        g = g.cumsum(-2)
+        from_start = g.clamp(min=-30).exp()
+    else:
+        # The last document also fills the last chunk.
+        document = torch.cat((document, document[:, -1:].expand(-1, -length % CHUNK)), dim=1)
+        document = document.unflatten(1, (-1, CHUNK, 1)).transpose(0, 1).repeat_interleave(heads, dim=1)
+        causal = causal * (document == document.mT)
+        g = (g.mT * causal).sum(-1, keepdim=True)  # not even rounding comes from another document
+        from_start = g.clamp(min=-30).exp() * (document == document.roll(1, 0)[..., -1:, :])
     # Decays below e^-30 are nothing in fp32, and their products are denormals, which stall a CPU.
     decay = (g - g.mT).clamp(-30, 0).exp() * causal
-    from_start, to_end = g.clamp(min=-30).exp(), decay[..., -1, :, None]
+    to_end = decay[..., -1, :, None]
 
     k_beta = k * beta
     system = (k_beta @ k.mT) * decay
@@ -65,8 +94,20 @@ def fla_refuses_gated_backward() -> bool:
     return miscompiles and find_spec("tilelang") is None
 
 
-def gated_delta_rule_by_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Any:
+def gated_delta_rule_by_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
     """The same rule through fla's KDA kernels, which allow a decay for each channel of a head."""
     from fla.ops.kda import chunk_kda
 
-    return chunk_kda(q, k, v, g[..., None].expand(k.shape).contiguous(), beta)
+    return chunk_kda(q, k, v, g[..., None].expand(k.shape).contiguous(), beta, **options)
+
+
+def _document_of(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """[batch, time]: a number for each token's document."""
+    tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
+    return torch.bucketize(tokens, cu_seqlens, right=True).view(x.shape[:2])
+
+
+def _refuse(options: dict[str, Any]) -> None:
+    """Megatron passes some of fla's other options, switched off."""
+    if used := [name for name, value in options.items() if value is not None and value is not False]:
+        raise NotImplementedError(f"Gated DeltaNet's torch operators do not implement this {used[0]}.")

@@ -3,19 +3,21 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.jit import jit_fuser
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 
 from megatron_patches.kernels import delta_rule
+from megatron_patches.kernels.attention import attend, attend_within_documents
+from megatron_patches.model.documents import Documents, as_one_row, as_rows
 
 
 class CausalAttention(nn.Module):
-    """Megatron's own fallback materialises the scores and refuses context parallelism."""
+    """Megatron's own fallback materialises the scores, and refuses context parallelism and documents."""
 
     def __init__(self, config: TransformerConfig, pg_collection: Any, softmax_scale: float | None, **_: Any):
         super().__init__()
@@ -23,44 +25,103 @@ class CausalAttention(nn.Module):
         self.scale = softmax_scale
         self.cp_group = pg_collection.cp
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **_: Any) -> Tensor:
-        """From [time, batch, heads, dim] to [time, batch, heads * dim]."""
-        ranks, rank = self.cp_group.size(), self.cp_group.rank()
-        if ranks == 1:
-            return self._attend(query, key, value)
-        # Of 2 * ranks chunks of the sequence, this rank holds chunk `rank` and its mirror image.
-        chunks = gather_from_sequence_parallel_region(torch.cat((key, value), -1), group=self.cp_group)
-        chunks = chunks.chunk(2 * ranks)
-        key, value = torch.cat(chunks[::2] + chunks[::-2]).chunk(2, dim=-1)
-        ends = (len(query) // 2 * (chunk + 1) for chunk in (rank, 2 * ranks - 1 - rank))
-        halves = zip(query.chunk(2), ends, strict=True)
-        return torch.cat([self._attend(half, key[:end], value[:end]) for half, end in halves])
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        attn_mask_type: AttnMaskType = AttnMaskType.causal,
+        attention_bias: Tensor | None = None,
+        packed_seq_params: PackedSeqParams | None = None,
+    ) -> Tensor:
+        """As in Transformer Engine, the causal mask type stands for `attention_mask`, which is not read."""
+        if attn_mask_type != AttnMaskType.causal or attention_bias is not None:
+            raise ValueError("CausalAttention takes no attention_bias, and no attn_mask_type but causal.")
+        options = self.dropout if self.training else 0.0, self.scale
+        if packed_seq_params is None or isinstance(packed_seq_params, Documents):
+            return causal_attention(query, key, value, packed_seq_params, self.cp_group, *options)
+        packed = packed_seq_params
+        if packed.qkv_format != "thd" or self.cp_group.size() > 1:
+            raise ValueError("CausalAttention takes packed_seq_params as thd, without context parallelism.")
+        bounds = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded
+        lengths = [*bounds.diff().tolist(), len(query) - int(bounds[-1])]
+        return attend_within_documents(query, key, value, lengths, [(0, len(query))], *options)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """The queries are the last positions of the keys' sequence."""
-        square = len(query) == len(key)
-        out = F.scaled_dot_product_attention(
-            query.permute(1, 2, 0, 3),
-            key.permute(1, 2, 0, 3),
-            value.permute(1, 2, 0, 3),
-            attn_mask=None if square else causal_lower_right(len(query), len(key)),
-            is_causal=square,
-            dropout_p=self.dropout if self.training else 0.0,
-            scale=self.scale,
-            enable_gqa=True,
-        )
-        return out.permute(2, 0, 1, 3).flatten(2).contiguous()
+
+def causal_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents | None,
+    cp_group: Any,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
+    """From this rank's [time, batch, heads, dim] to [time, batch, heads * dim]."""
+    ranks, rank, spans = cp_group.size(), cp_group.rank(), [(0, len(query))]
+    if ranks > 1:
+        # Of 2 * ranks chunks of the sequence, this rank holds chunk `rank` and its mirror image.
+        chunks = gather_from_sequence_parallel_region(torch.cat((key, value), -1), group=cp_group)
+        chunks, size = chunks.chunk(2 * ranks), len(query) // 2
+        key, value = torch.cat(chunks[::2] + chunks[::-2]).split((key.shape[-1], value.shape[-1]), dim=-1)
+        spans = [(size * chunk, size * (chunk + 1)) for chunk in (rank, 2 * ranks - 1 - rank)]
+    if documents is not None:
+        length, batch = key.shape[:2]
+        spans = [(row * length + start, row * length + end) for row in range(batch) for start, end in spans]
+        query, key, value = map(as_one_row, (query, key, value))
+        out = attend_within_documents(query, key, value, documents.lengths, spans, dropout, scale)
+        return as_rows(out, batch)
+    if ranks == 1:
+        return attend(query, key, value, dropout, scale)
+    halves = zip(query.chunk(2), spans, strict=True)
+    return torch.cat([attend(half, key[:end], value[:end], dropout, scale) for half, (_, end) in halves])
 
 
 class DeltaNet(GatedDeltaNet):
-    """Megatron's Gated DeltaNet, whose output gate is SiLU, with a faster torch back end."""
+    """Megatron's Gated DeltaNet, whose output gate is SiLU, with a faster torch back end, and `Documents`.
+
+    Megatron hands its operators the boundaries only of THD input. So the rows of a micro-batch with
+    `Documents` are joined here, after context parallelism has gathered whole sequences.
+    """
+
+    _documents: Documents | None = None
 
     def _setup_variant_attrs(self) -> None:
         super()._setup_variant_attrs()
         if self.gdn_backend == "torch":
-            self.gated_delta_rule = delta_rule.gated_delta_rule
-        elif self.gdn_backend == "fla" and delta_rule.fla_refuses_gated_backward():
-            self.gated_delta_rule = delta_rule.gated_delta_rule_by_kda
+            self._rule = delta_rule.gated_delta_rule
+        elif self.gdn_backend == "fla":
+            by_kda = delta_rule.fla_refuses_gated_backward()
+            self._rule = delta_rule.gated_delta_rule_by_kda if by_kda else self.gated_delta_rule
+        else:
+            return
+        self.gated_delta_rule: Any = self._rule_within_documents
+
+    def forward_pre_attn_and_core_attn(
+        self, *args: Any, packed_seq_params: PackedSeqParams | None = None, **kwargs: Any
+    ) -> Tensor:
+        """Every pass comes through here with its own micro-batch's documents, a recomputed one too."""
+        self._documents = packed_seq_params if isinstance(packed_seq_params, Documents) else None
+        return super().forward_pre_attn_and_core_attn(*args, packed_seq_params=packed_seq_params, **kwargs)
+
+    def pre_gated_delta_rule(
+        self, qkvzba: Tensor, batch: int, seq_len: int, cp_size: int, cp_group: Any, cu_seqlens_q: Any = None
+    ) -> Any:
+        if self._documents is not None:
+            qkvzba, batch, seq_len = as_one_row(qkvzba)[:, None], 1, batch * seq_len
+            cu_seqlens_q = self._documents.cu_seqlens
+        return super().pre_gated_delta_rule(qkvzba, batch, seq_len, cp_size, cp_group, cu_seqlens_q)
+
+    def _rule_within_documents(self, **inputs: Any) -> Any:
+        if self._documents is None:
+            return self._rule(**inputs)
+        inputs["cu_seqlens"] = self._documents.cu_seqlens
+        if self.gdn_backend == "torch":  # it steps through a row's chunks in Python, so rows stay apart
+            rows = len(self._documents.is_last), -1
+            inputs |= {name: inputs[name][0].unflatten(0, rows) for name in ("q", "k", "v", "g", "beta")}
+        out, state = self._rule(**inputs)
+        return out.flatten(0, 1)[None], state
 
 
 class SigmoidDeltaNet(DeltaNet):

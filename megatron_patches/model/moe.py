@@ -1,5 +1,6 @@
 """An MoE layer that carries routing as [tokens, K] indices from the router to the combine."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class IndexRouter(TopKRouter):
         self, input: Tensor, padding_mask: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         observed = any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
-        if observed or not self.is_plain:
+        if observed or self.is_hash_layer or not self.is_plain:
             weights, experts = super().forward(input, padding_mask, **kwargs)
             # Transformer Engine's fused router returns compact indices but dense weights.
             return (weights if weights.shape == experts.shape else weights.gather(1, experts)), experts
@@ -62,14 +63,16 @@ class IndexMoELayer(MoELayer):
     """Megatron's layer has no slot for a token dispatcher, so this one replaces `forward`."""
 
     def forward(
-        self, hidden_states: Tensor, padding_mask: Tensor | None = None, **_: Any
+        self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **routing: Any
     ) -> tuple[Tensor, None]:
+        """Further keywords are those of Megatron's `route`."""
+        mix = partial(self._mix, **routing)
         if self.moe_layer_recompute and self.training:
-            return tensor_parallel.checkpoint(self._mix, False, hidden_states, padding_mask), None
-        return self._mix(hidden_states, padding_mask), None
+            return tensor_parallel.checkpoint(mix, False, hidden_states, padding_mask), None
+        return mix(hidden_states, padding_mask), None
 
-    def _mix(self, hidden_states: Tensor, padding_mask: Tensor | None) -> Tensor:
-        weights_TK, experts_TK = self.route(hidden_states, padding_mask)
+    def _mix(self, hidden_states: Tensor, padding_mask: Tensor | None, **routing: Any) -> Tensor:
+        weights_TK, experts_TK = self.route(hidden_states, padding_mask, **routing)
         x_TH = hidden_states.flatten(0, -2)
         mix = self.experts if self.ep_group.size() == 1 else self._mix_across_ranks
         out = mix(x_TH, experts_TK, weights_TK).view_as(hidden_states)

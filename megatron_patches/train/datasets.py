@@ -16,11 +16,11 @@ from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegat
 from megatron.core.datasets.utils import normalize
 from megatron.training import checkpointing, get_args, get_run_config, get_train_state, training
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.datasets.providers import build_gpt_datasets
 
 from megatron_patches.megatron_args import batches
 from megatron_patches.train import sample_order, splits
 from megatron_patches.train.job import megatron_refusals
+from megatron_patches.train.masked_dataset import build_gpt_datasets
 
 #: Saved among a checkpoint's arguments: for training, validation and test, the number of samples whose
 #: epochs Megatron shuffled together. With zeros it shuffles one epoch, which is how a run starts.

@@ -4,25 +4,46 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core import parallel_state as mpu
 from megatron.core.utils import get_batch_on_this_cp_rank, get_batch_on_this_tp_rank, unwrap_model
 from megatron.training import get_args, get_run_config
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
+from megatron_patches.model.documents import find_documents, to_device
+from megatron_patches.train.masked_dataset import every_rank_reads
+
 _KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")
 
 
 def forward_step(data_iterator: Iterator[dict[str, Tensor]], model: Any) -> tuple[Tensor, Any]:
-    batch = next_batch(data_iterator, unwrap_model(model), model.training)
+    if every_rank_reads():
+        batch = masked_batch(next(data_iterator))
+    else:
+        batch = next_batch(data_iterator, unwrap_model(model), model.training)
     losses = model(
         batch["tokens"],
         batch["position_ids"],
         batch["attention_mask"],
         labels=batch["labels"],
         loss_mask=batch["loss_mask"],
+        padding_mask=batch.get("padding_mask"),
+        packed_seq_params=batch.get("documents"),
     )
     return losses, partial(build_loss_func(get_run_config()), batch["loss_mask"], model=model)
+
+
+def masked_batch(samples: dict[str, Tensor]) -> dict[str, Any]:
+    """This rank's slice of a micro-batch that it has read itself, with its pads and its documents."""
+    batch: dict[str, Any] = {key: samples.get(key) for key in (*_KEYS, "padding_mask")}
+    batch["own"] = torch.arange(samples["tokens"].shape[1])[None]
+    batch = get_batch_on_this_cp_rank(batch, dynamic_cp=False, cp_group=mpu.get_context_parallel_group())
+    own_S = batch.pop("own")[0]
+    batch = {key: None if tensor is None else to_device(tensor) for key, tensor in batch.items()}
+    if "is_last" in samples:
+        batch["documents"] = find_documents(samples["is_last"], own_S)
+    return batch
 
 
 def next_batch(data_iterator: Iterator[dict[str, Tensor]], chunk: Any, training: bool) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
 from megatron_patches.runs.folder import CHECKPOINTS
-from megatron_patches.train import checkpoints, footprint, layout, recipe, splits
+from megatron_patches.train import checkpoints, documents, footprint, layout, recipe, splits
 from megatron_patches.train.flags import Flags, command_line, read_flags
 from megatron_patches.train.hardware import Hardware
 
@@ -81,6 +81,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         args = parse_and_validate_args()
         refuse_unsupported(args, config.balancer)
         _check_skipped_steps(args)
+        documents.set_up(args, config.architecture)
         model, fallbacks = _model_config(config, args)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)

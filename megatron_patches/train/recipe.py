@@ -9,6 +9,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.hooks.settings import router_settings
 from megatron_patches.megatron_args import batches
 from megatron_patches.runs.folder import CHECKPOINTS
+from megatron_patches.train import documents
 from megatron_patches.train.flags import Flags
 from megatron_patches.train.hardware import Hardware
 
@@ -46,7 +47,7 @@ _OWNED = {
 }
 #: Flags that need a forward step or a model other than ours.
 _NEED_A_SCRIPT = (
-    *("sft", "use_varlen_dataset", "sequence_packing_scheduler", "dataloader_inter_document_masking"),
+    *("sft", "use_varlen_dataset", "sequence_packing_scheduler"),
     *("dynamic_context_parallel", "hybrid_layer_pattern", "overlap_moe_expert_parallel_comm"),
 )
 _NOT_IN_QWEN = (
@@ -80,7 +81,7 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     if interleaved and user.get(batches.SCHEDULE):  # Megatron would validate on too few micro-batches
         flags["eval_global_batch_size"] = batches.stages(user)[-1].batch_size
     flags["max_position_embeddings"] = user.get("seq_length")
-    flags |= user
+    flags |= documents.defaults(user) | user
     if not (flags["bf16"] or flags.get("fp16") or user.get("gdn_kernel_backend")):
         flags["gdn_kernel_backend"] = "torch"  # fla has no fp32 kernel
     for name in ("pretrained_checkpoint", "load"):

@@ -97,7 +97,7 @@ def each(*quick, of=oracles.BALANCERS):
 
 
 BIASED = ("id", "sign", "quantile", "frozen")
-#: Megatron's quantile router refuses both padding and capacity.
+#: Megatron's quantile router refuses a capacity.
 BUT_QUANTILE = [name for name in oracles.BALANCERS if name != "quantile"]
 
 
@@ -207,7 +207,7 @@ def test_the_balancer_sees_the_load_before_capacity_drops(tmp_path, balancer, pa
     assert (run.dropped_share[0] == 3 / 8).all()
 
 
-@pytest.mark.parametrize("balancer", each("id", of=BUT_QUANTILE))
+@pytest.mark.parametrize("balancer", each("id"))
 @pytest.mark.parametrize("kernels", ["auto", "megatron"])
 def test_padding_is_not_counted_and_an_empty_step_changes_nothing(tmp_path, balancer, kernels):
     probe = Force(F + 4 * [PAD], 12 * [PAD], G + 4 * [PAD])

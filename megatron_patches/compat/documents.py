@@ -1,0 +1,137 @@
+"""Teach Megatron's own modules the `Documents` that our forward step passes as `packed_seq_params`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from megatron_patches.compat.patch import around
+
+_ATTENTION = ("self", "query", "key", "value", "attention_mask", "attn_mask_type", "attention_bias")
+
+
+@functools.cache
+def keep_documents_apart() -> None:
+    shift_mtp_inputs_within_documents()
+    keep_mtp_targets_within_documents()
+    mask_local_attention()
+    pack_te_attention()
+
+
+def shift_mtp_inputs_within_documents() -> None:
+    """MTP shifts the tokens left. Megatron stops that at the boundaries only in THD's layout."""
+    from megatron.core.transformer import multi_token_prediction
+
+    from megatron_patches.model.documents import Documents
+
+    @around(
+        multi_token_prediction, "roll_tensor", "tensor", "shifts", "dims", "cp_group", "packed_seq_params"
+    )
+    def roll(original: Callable[..., Any], *args: Any, packed_seq_params: Any = None, **kwargs: Any) -> Any:
+        if not isinstance(packed_seq_params, Documents):
+            return original(*args, packed_seq_params=packed_seq_params, **kwargs)
+        rolled, total = original(*args, **kwargs)
+        # Tokens and masks are [batch, time], or two of those stacked; logits are [batch, vocabulary, time].
+        is_last = packed_seq_params.is_last.repeat(len(rolled) // len(packed_seq_params.is_last), 1)
+        rolled = rolled.masked_fill(is_last if rolled.dim() == 2 else is_last[:, None], 0)
+        return rolled, None if total is None else rolled.sum()
+
+
+def keep_mtp_targets_within_documents() -> None:
+    """The label of a document's last token is the next one's first, and MTP would shift it inward.
+
+    `mtp_input_mask` names the tokens that a target may be reached through. Given to the whole model, it
+    fails under sequence parallelism, so only the loss gets it.
+    """
+    from megatron.core.models.gpt import gpt_model
+
+    from megatron_patches.model.documents import Documents
+
+    @around(gpt_model, "process_mtp_loss", "hidden_states", "labels", "loss_mask")
+    def loss(original: Callable[..., Any], **kwargs: Any) -> Any:
+        if isinstance(documents := kwargs["packed_seq_params"], Documents):
+            kwargs["mtp_input_mask"] = ~documents.is_last
+            if kwargs["labels"] is not None:  # the fused loss reads its mask from the labels
+                kwargs["labels"] = kwargs["labels"].masked_fill(documents.is_last, 0)
+        return original(**kwargs)
+
+
+def mask_local_attention() -> None:
+    """Megatron's attention without Transformer Engine takes a dense mask, and no `packed_seq_params`."""
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+    from megatron_patches.model.documents import Documents
+
+    @around(DotProductAttention, "forward", *_ATTENTION, "packed_seq_params")
+    def masked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(documents := kwargs.get("packed_seq_params"), Documents):
+            return original(*args, **kwargs)
+        document_BS = documents.is_last.cumsum(1) - documents.is_last.long()
+        hidden_BSS = ~(document_BS[:, :, None] == document_BS[:, None]).tril()
+        return original(*args[:4], hidden_BSS[:, None], **kwargs | {"packed_seq_params": None})
+
+
+def pack_te_attention() -> None:
+    """Transformer Engine knows documents only as THD, and splits each one between context-parallel ranks.
+
+    So the rows are joined around its call, and under context parallelism torch's attention runs instead.
+    """
+    from megatron.core.extensions import transformer_engine
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    from megatron_patches.model.attention import causal_attention
+    from megatron_patches.model.documents import Documents, as_one_row, as_rows
+
+    if not transformer_engine.HAVE_TE:
+        return
+
+    @around(transformer_engine.TEDotProductAttention, "forward", *_ATTENTION, "packed_seq_params")
+    def packed(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(documents := kwargs.get("packed_seq_params"), Documents):
+            return original(module, *args, **kwargs)
+        query, key, value = args[:3]
+        if module.config.context_parallel_size > 1:
+            from megatron.core.parallel_state import get_context_parallel_group
+
+            options = module.attention_dropout if module.training else 0.0, module.softmax_scale
+            return causal_attention(query, key, value, documents, get_context_parallel_group(), *options)
+        kwargs["packed_seq_params"] = PackedSeqParams(
+            qkv_format="thd",
+            cu_seqlens_q=documents.cu_seqlens,
+            cu_seqlens_kv=documents.cu_seqlens,
+            max_seqlen_q=len(query),
+            max_seqlen_kv=len(query),
+        )
+        joined = (as_one_row(x).contiguous() for x in (query, key, value))
+        return as_rows(original(module, *joined, None, **kwargs).flatten(1), query.shape[1])
+
+
+@functools.cache
+def rotate_by_position_ids() -> None:
+    """Megatron's RoPE counts from the start of the sample, whatever `position_ids` say."""
+    from megatron.core.models.gpt import GPTModel
+
+    @around(GPTModel, "_preprocess", "self", "input_ids", "position_ids")
+    def by_position(original: Callable[..., Any], model: Any, **kwargs: Any) -> Any:
+        embedded, angles, *rest = original(model, **kwargs)
+        packed, positions_BS = kwargs["packed_seq_params"], kwargs["position_ids"]
+        if packed is None or packed.qkv_format != "thd":  # in THD, attention restarts them itself
+            # As for packed input, the table is not cut to this context-parallel rank's positions.
+            table = model.rotary_pos_emb(len(angles) * model.config.context_parallel_size, packed_seq=True)
+            angles = (table if isinstance(table, Tensor) else table[0])[positions_BS.T, 0]
+        return (embedded, angles, *rest)
+
+
+@functools.cache
+def skip_steps_on_every_rank() -> None:
+    """For `iterations_to_skip`, Megatron advances the loader only on the first tensor-parallel rank."""
+    from megatron.core.num_microbatches_calculator import get_num_microbatches
+    from megatron.core.rerun_state_machine import get_rerun_state_machine
+    from megatron.training import training
+
+    @around(training, "dummy_train_step", "data_iterator")
+    def skip(original: Callable[..., Any], data_iterator: Any) -> None:
+        while get_rerun_state_machine().should_run_forward_backward(data_iterator):
+            for _ in range(get_num_microbatches()):
+                next(data_iterator)

@@ -1,0 +1,88 @@
+"""Honour Megatron's flags for document boundaries and pads, or refuse them by name."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+
+from megatron.training import checkpointing
+
+from megatron_patches.compat import documents as patches
+from megatron_patches.errors import UserError
+from megatron_patches.train.flags import Flags
+
+#: Documents end where the data's index says, or at each end-of-document token.
+_MASKING = ("dataloader_inter_document_masking", "reset_attention_mask")
+_RESETTING = ("dataloader_inter_document_masking", "reset_position_ids")
+#: Options of Transformer Engine's attention that torch's, which runs context parallelism here, lacks.
+_ONLY_IN_TE = ("window_size", "attn_logit_softcapping", "qk_clip", "log_max_attention_logit")
+
+
+def defaults(user: Flags) -> Flags:
+    """Fused RoPE takes no positions, and the loader's dense mask would be made for nothing."""
+    flags: Flags = {}
+    if any(map(user.get, _RESETTING)):
+        flags["apply_rope_fusion"] = False
+    if any(map(user.get, _MASKING)):
+        flags["create_attention_mask_in_dataloader"] = False
+    return flags
+
+
+def set_up(args: Namespace, architecture: str) -> None:
+    _check_pad_id(args)
+    is_rotary = args.position_embedding_type in ("rope", "yarn")
+    for flag in (flag for flag in _RESETTING if getattr(args, flag) and is_rotary):
+        _refuse(flag, _given(args, "apply_rope_fusion", "multi_latent_attention"))
+        patches.rotate_by_position_ids()
+    for flag in (flag for flag in _MASKING if getattr(args, flag)):
+        _refuse(flag, _blind_to_documents(args, architecture))
+        patches.keep_documents_apart()
+    if args.dataloader_inter_document_masking:
+        _refuse(_MASKING[0], _given(args, "fim_data"))  # it reports each sample as one document
+    elif args.reset_position_ids and not is_rotary and args.position_embedding_type != "learned_absolute":
+        _refuse("reset_position_ids", _other_than(args, position_embedding_type="rope"))
+
+
+def _blind_to_documents(args: Namespace, architecture: str) -> Iterator[str]:
+    """The settings under which a layer would mix tokens in a way that the boundaries do not reach."""
+    yield from _given(args, "mtp_hsm")
+    yield from _other_than(args, attention_cp_layout="zigzag", linear_cp_layout="zigzag")
+    if architecture == "megatron":
+        yield from _given(args, "spec", "multi_latent_attention", "experimental_attention_variant")
+        if args.transformer_impl == "local":
+            yield from _given(args, "masked_softmax_fusion")  # its causal kernel reads no mask
+    elif args.experimental_attention_variant:
+        yield from _given(args, "deterministic_mode", "gdn_pre_gated_delta_rule_fusion")
+        if args.gdn_kernel_backend == "transformer_engine":
+            yield "gdn_kernel_backend=transformer_engine"
+    if args.context_parallel_size > 1:
+        for setting in (*_given(args, *_ONLY_IN_TE), *_other_than(args, softmax_type="vanilla")):
+            yield f"{setting} under context parallelism"
+
+
+def _check_pad_id(args: Namespace) -> None:
+    """Megatron only logs that it ignores these. A run that has trained so keeps resuming."""
+    if args.null_tokenizer_pad_id == -1 or checkpointing.checkpoint_exists(args.save):
+        return
+    if args.tokenizer_type != "NullTokenizer":
+        raise UserError(
+            f"megatron.null_tokenizer_pad_id does not apply to {args.tokenizer_type}, which has its own."
+        )
+    end = args.null_tokenizer_eod_id
+    end = args.vocab_size and args.vocab_size - 1 if end is None else end
+    if args.null_tokenizer_pad_id == end and not args.allow_ambiguous_pad_tokens:
+        raise UserError(
+            f"megatron.null_tokenizer_pad_id={end} is also the token that ends documents. Choose another, "
+            "or add megatron.allow_ambiguous_pad_tokens=true to take every such token for a pad."
+        )
+
+
+def _given(args: Namespace, *names: str) -> Iterator[str]:
+    return (name for name in names if getattr(args, name))
+
+
+def _other_than(args: Namespace, **values: str) -> Iterator[str]:
+    return (f"{name}={getattr(args, name)}" for name, value in values.items() if getattr(args, name) != value)
+
+
+def _refuse(flag: str, settings: Iterator[str]) -> None:
+    if setting := next(settings, None):
+        raise UserError(f"megatron.{flag} does not work with megatron.{setting}. Leave out one of the two.")
