@@ -1,11 +1,13 @@
 """`idbal inspect`: how a checkpoint routes tokens at inference. Nothing in the run changes."""
 
+import functools
 import math
 import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +48,14 @@ class Inspection:
     pool_entropy: NDArray[np.float64]
 
 
+class Window(NamedTuple):
+    """A stretch of a data set's tokens."""
+
+    prefix: str
+    start: int
+    tokens: NDArray[np.int64]
+
+
 def inspect_run(run: Path, data: str | None, tokens: int, out: Path) -> Inspection:
     if out.suffix.lower() not in _PLOT_FORMATS:
         raise UserError(f"--out must end in one of {', '.join(_PLOT_FORMATS)}.")
@@ -76,14 +86,18 @@ def measure(run: Path, data: str | None, tokens: int) -> Inspection:
             for layer in model.decoder.layers
             if hasattr(layer.mlp, "router")
         }
-        read = 0
-        batches = list(_batches(sample_sequences(selection, tokens, settings["megatron.seq_length"])))
+        read, windows = 0, sample_windows(selection, tokens, settings["megatron.seq_length"])
+        batches = list(_batches(windows))
         for batch in track(batches, "Reading", console=Console(stderr=True), disable=not sys.stderr.isatty()):
-            ids = torch.from_numpy(batch).cuda()
-            positions = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+            ids = torch.from_numpy(np.stack([window.tokens for window in batch]))
+            real = ids != settings.get("megatron.null_tokenizer_pad_id", -1)
+            for probe in probes.values():
+                probe.real_T = real.T.flatten().cuda()
             with torch.no_grad():
-                model(ids, positions, None)
-            read += batch.size
+                model((ids * real).cuda(), attention_mask=None, **_boundaries(batch, settings))
+            read += int(real.sum())
+    if not read:
+        raise UserError("The sampled tokens are all pads. Raise --tokens.")
     means = np.array([probe.result(read) for probe in probes.values()])
     shape = model.config
     return Inspection(step, read, shape.num_moe_experts, shape.moe_router_topk, np.array([*probes]), *means.T)
@@ -106,33 +120,66 @@ def _select_data(run: Path, config: Config, settings: dict[str, Any], data: str 
     return selection
 
 
-def sample_sequences(selection: Selection, tokens: int, length: int) -> list[NDArray[np.int64]]:
+def sample_windows(selection: Selection, tokens: int, length: int) -> list[Window]:
     """Up to `tokens` tokens, in sequences that are evenly spaced over the data and never overlap."""
     items, corpora = selection.data_path, list(map(read_tokens, selection.prefixes))
     weighted = len(items) > len(corpora)
     weights = np.array(items[::2] if weighted else [len(corpus) for corpus in corpora], dtype=float)
     ends = np.rint(weights.cumsum() / weights.sum() * math.ceil(tokens / length)).astype(int)
-    sequences = []
-    for corpus, wanted in zip(corpora, np.diff(ends, prepend=0), strict=True):
+    sampled = []
+    for prefix, corpus, wanted in zip(selection.prefixes, corpora, np.diff(ends, prepend=0), strict=True):
         windows = math.ceil(len(corpus) / length)
         taken = min(int(wanted), windows)
         for start in (i * windows // taken * length for i in range(taken)):
-            sequences.append(np.array(corpus[start : start + min(length, tokens)], dtype=np.int64))
-            tokens -= len(sequences[-1])
-    return sequences
+            sampled.append(Window(prefix, start, np.array(corpus[start:][: min(length, tokens)], np.int64)))
+            tokens -= len(sampled[-1].tokens)
+    return sampled
 
 
-def _batches(sequences: list[NDArray[np.int64]]) -> Iterator[NDArray[np.int64]]:
-    for length in sorted({len(sequence) for sequence in sequences}):
-        alike, size = (
-            [sequence for sequence in sequences if len(sequence) == length],
-            BATCH_TOKENS // length or 1,
-        )
-        yield from (np.stack(alike[start : start + size]) for start in range(0, len(alike), size))
+def _batches(windows: list[Window]) -> Iterator[list[Window]]:
+    for length in sorted({len(window.tokens) for window in windows}):
+        alike = [window for window in windows if len(window.tokens) == length]
+        size = BATCH_TOKENS // length or 1
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
+
+
+def _boundaries(batch: list[Window], settings: dict[str, Any]) -> dict[str, Any]:
+    """The model's arguments that restart positions and keep documents apart, as far as the run did."""
+    from megatron_patches.model.documents import find_documents
+    from megatron_patches.train.documents import MASKING, RESETTING
+
+    masks, resets = (
+        any(settings.get(f"megatron.{flag}") for flag in flags) for flags in (MASKING, RESETTING)
+    )
+    positions = torch.arange(len(batch[0].tokens)).expand(len(batch), -1)
+    documents = None
+    if masks or resets:
+        documents = find_documents(torch.from_numpy(np.stack([_is_last(window) for window in batch])))
+    if documents and resets:
+        positions = torch.cat([torch.arange(length) for length in documents.lengths]).view_as(positions)
+    return {"position_ids": positions.cuda(), "packed_seq_params": documents if masks else None}
+
+
+def _is_last(window: Window) -> NDArray[np.bool_]:
+    """Whether a document of the data's index starts after each token."""
+    index = _indexed(window.prefix).index
+    after = (window.start + 1 + np.arange(len(window.tokens))) * index.dtype_size
+    starts = index.sequence_pointers
+    return np.isin(after, starts[bisect_left(starts, after[0]) : bisect_right(starts, after[-1])])
+
+
+@functools.cache
+def _indexed(prefix: str) -> Any:
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+    return IndexedDataset(prefix)
 
 
 class _Probe:
     """Sums over the tokens that pass one router."""
+
+    #: Which tokens of the next batch are not pads.
+    real_T: Tensor
 
     def __init__(self, router: Any) -> None:
         self.counts: Any = 0
@@ -141,10 +188,10 @@ class _Probe:
 
     def _after_router(self, router: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
         # Either both are [T, K], or the weights are [T, E], with zeros for the experts not chosen.
-        weights, chosen = output
+        weights, chosen = (tensor[self.real_T] for tensor in output)
         experts_A = chosen.nonzero()[:, 1] if chosen.dtype == torch.bool else chosen.flatten()
         self.counts += experts_A.bincount(minlength=router.num_experts)
-        logits_TE = router.gating(inputs[0]).flatten(0, -2).float()
+        logits_TE = router.gating(inputs[0]).flatten(0, -2)[self.real_T].float()
         scores_TE = _SCORES[router.score_function](logits_TE)
         pool_TE = scores_TE if router.expert_bias is None else (scores_TE + router.expert_bias).clamp(min=0)
         self.entropies += torch.stack((_entropy_sum(weights), _entropy_sum(pool_TE)))

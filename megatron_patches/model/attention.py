@@ -90,7 +90,7 @@ class DeltaNet(GatedDeltaNet):
     def _setup_variant_attrs(self) -> None:
         super()._setup_variant_attrs()
         if self.gdn_backend == "torch":
-            self._rule = delta_rule.gated_delta_rule
+            self._rule: Any = delta_rule.gated_delta_rule
         elif self.gdn_backend == "fla":
             by_kda = delta_rule.fla_refuses_gated_backward()
             self._rule = delta_rule.gated_delta_rule_by_kda if by_kda else self.gated_delta_rule

@@ -66,7 +66,7 @@ class IndexMoELayer(MoELayer):
         self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **routing: Any
     ) -> tuple[Tensor, None]:
         """Further keywords are those of Megatron's `route`."""
-        mix = partial(self._mix, **routing)
+        mix: Any = partial(self._mix, **routing)
         if self.moe_layer_recompute and self.training:
             return tensor_parallel.checkpoint(mix, False, hidden_states, padding_mask), None
         return mix(hidden_states, padding_mask), None

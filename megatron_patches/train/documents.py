@@ -7,11 +7,11 @@ from megatron.training import checkpointing
 
 from megatron_patches.compat import documents as patches
 from megatron_patches.errors import UserError
-from megatron_patches.train.flags import Flags
+from megatron_patches.train.flags import Flags, with_defaults
 
 #: Documents end where the data's index says, or at each end-of-document token.
-_MASKING = ("dataloader_inter_document_masking", "reset_attention_mask")
-_RESETTING = ("dataloader_inter_document_masking", "reset_position_ids")
+MASKING = ("dataloader_inter_document_masking", "reset_attention_mask")
+RESETTING = ("dataloader_inter_document_masking", "reset_position_ids")
 #: Options of Transformer Engine's attention that torch's, which runs context parallelism here, lacks.
 _ONLY_IN_TE = ("window_size", "attn_logit_softcapping", "qk_clip", "log_max_attention_logit")
 
@@ -19,26 +19,38 @@ _ONLY_IN_TE = ("window_size", "attn_logit_softcapping", "qk_clip", "log_max_atte
 def defaults(user: Flags) -> Flags:
     """Fused RoPE takes no positions, and the loader's dense mask would be made for nothing."""
     flags: Flags = {}
-    if any(map(user.get, _RESETTING)):
+    if any(map(user.get, RESETTING)):
         flags["apply_rope_fusion"] = False
-    if any(map(user.get, _MASKING)):
+    if any(map(user.get, MASKING)):
         flags["create_attention_mask_in_dataloader"] = False
     return flags
 
 
-def set_up(args: Namespace, architecture: str) -> None:
+def checked(flags: Flags, architecture: str) -> Flags:
+    """Takes flags and not parsed arguments, because `plan` cannot parse those that need a GPU."""
+    args = with_defaults(flags)
     _check_pad_id(args)
-    is_rotary = args.position_embedding_type in ("rope", "yarn")
-    for flag in (flag for flag in _RESETTING if getattr(args, flag) and is_rotary):
-        _refuse(flag, _given(args, "apply_rope_fusion", "multi_latent_attention"))
-        patches.rotate_by_position_ids()
-    for flag in (flag for flag in _MASKING if getattr(args, flag)):
+    if _is_rotary(args):
+        for flag in _given(args, *RESETTING):
+            _refuse(flag, _given(args, "apply_rope_fusion", "multi_latent_attention"))
+    elif args.reset_position_ids and not args.dataloader_inter_document_masking:
+        _refuse("reset_position_ids", _other_than(args, position_embedding_type="learned_absolute"))
+    for flag in _given(args, *MASKING):
         _refuse(flag, _blind_to_documents(args, architecture))
-        patches.keep_documents_apart()
     if args.dataloader_inter_document_masking:
-        _refuse(_MASKING[0], _given(args, "fim_data"))  # it reports each sample as one document
-    elif args.reset_position_ids and not is_rotary and args.position_embedding_type != "learned_absolute":
-        _refuse("reset_position_ids", _other_than(args, position_embedding_type="rope"))
+        _refuse(MASKING[0], _given(args, "fim_data"))  # it reports each sample as one document
+    return flags
+
+
+def apply_patches(args: Namespace) -> None:
+    if any(_given(args, *RESETTING)) and _is_rotary(args):
+        patches.rotate_by_position_ids()
+    if any(_given(args, *MASKING)):
+        patches.keep_documents_apart()
+
+
+def _is_rotary(args: Namespace) -> bool:
+    return bool(args.use_rotary_position_embeddings or args.position_embedding_type in ("rope", "yarn"))
 
 
 def _blind_to_documents(args: Namespace, architecture: str) -> Iterator[str]:

@@ -49,6 +49,12 @@ def read_flags(settings: dict[str, Any]) -> Flags:
     return flags
 
 
+def with_defaults(flags: Flags) -> argparse.Namespace:
+    """As Megatron would parse them, before its checks derive other values."""
+    given = {dest: value for dest, value in flags.items() if value is not None}
+    return argparse.Namespace(**{dest: group[0].default for dest, group in _actions().items()} | given)
+
+
 def command_line(flags: Flags) -> list[str]:
     words = []
     for dest, value in flags.items():

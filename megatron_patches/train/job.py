@@ -81,7 +81,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         args = parse_and_validate_args()
         refuse_unsupported(args, config.balancer)
         _check_skipped_steps(args)
-        documents.set_up(args, config.architecture)
+        documents.apply_patches(args)
         model, fallbacks = _model_config(config, args)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)

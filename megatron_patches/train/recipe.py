@@ -51,7 +51,7 @@ _NEED_A_SCRIPT = (
     *("dynamic_context_parallel", "hybrid_layer_pattern", "overlap_moe_expert_parallel_comm"),
 )
 _NOT_IN_QWEN = (
-    *("spec", "multi_latent_attention", "reset_attention_mask", "enable_mhc_connections", "window_size"),
+    *("spec", "multi_latent_attention", "enable_mhc_connections", "window_size"),
     *("wide_residual_num_streams", "qk_l2_norm", "use_megatron_fsdp", "use_torch_fsdp2"),
 )
 _INTERLEAVING = (
@@ -93,7 +93,9 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
         name = re.sub(r"[^\w.-]", "_", config.wandb.name or folder.name)
         flags |= {"wandb_project": config.wandb.project, "wandb_exp_name": name}
         flags["wandb_save_dir"] = str(folder)
-    return flags | _balancer_flags(config, user) | _data_flags(data, user)
+    return documents.checked(
+        flags | _balancer_flags(config, user) | _data_flags(data, user), config.architecture
+    )
 
 
 def _refuse_flags(config: Config, user: Flags) -> None:

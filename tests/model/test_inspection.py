@@ -16,7 +16,7 @@ from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import select_data
 from megatron_patches.errors import UserError
-from megatron_patches.inspection import inspect_run, sample_sequences
+from megatron_patches.inspection import inspect_run, sample_windows
 from tests.model import reference
 from tests.support.ranks import on_ranks
 from tests.support.training import EP, MICRO, PP, TP, start, train
@@ -227,7 +227,11 @@ def test_a_plot_that_cannot_be_written_is_refused_first(out, words, tmp_path):
 def test_short_data_is_read_once_and_a_blend_by_its_weights(other_data):
     selection = select_data([other_data], print)
     corpus = read_tokens(selection.data_path[0])
-    np.testing.assert_array_equal(np.concatenate(sample_sequences(selection, 10**9, 100)), corpus)
-    blend = sample_sequences(select_data(["3", other_data, "1", other_data], print), 400, 100)
+    np.testing.assert_array_equal(
+        np.concatenate([w.tokens for w in sample_windows(selection, 10**9, 100)]), corpus
+    )
+    blend = [
+        w.tokens for w in sample_windows(select_data(["3", other_data, "1", other_data], print), 400, 100)
+    ]
     assert [len(sequence) for sequence in blend] == [100] * 4
     assert [np.array_equal(sequence, corpus[:100]) for sequence in blend] == [True, False, False, True]

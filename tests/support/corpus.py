@@ -7,6 +7,11 @@ import numpy as np
 #: Megatron turns pads into token 0, which the text never uses.
 PAD, EOD, VOCABULARY = 62, 63, 64
 MASKING, PADS = "megatron.dataloader_inter_document_masking=true", f"megatron.null_tokenizer_pad_id={PAD}"
+#: Turns a Qwen preset into a model of Megatron's own layers.
+STOCK = (
+    *("architecture=megatron", "megatron.experimental_attention_variant=null"),
+    *("megatron.linear_attention_freq=null", "megatron.layernorm_zero_centered_gamma=false"),
+)
 
 
 def write_corpus(prefix, documents):

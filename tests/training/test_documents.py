@@ -2,13 +2,14 @@
 
 import collections
 import functools
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 
 from megatron_patches import load_run
-from tests.support.corpus import EOD, MASKING, PAD, PADS, random_documents, write_corpus
+from tests.support.corpus import EOD, MASKING, PAD, PADS, STOCK, random_documents, write_corpus
 from tests.support.routing import Tape, as_array, logits
 from tests.support.training import CP, EP, PP, TP
 from tests.training import oracles
@@ -17,10 +18,6 @@ from tests.training.test_layouts import DEEP, FULL, INTERLEAVED, SELECTIVE, SHOR
 
 TOP_K = 3
 FP32, ONE_STEP = "megatron.bf16=false", ("megatron.train_iters=1", "megatron.eval_iters=0")
-STOCK = (
-    *("architecture=megatron", "megatron.experimental_attention_variant=null"),
-    *("megatron.linear_attention_freq=null", "megatron.layernorm_zero_centered_gamma=false"),
-)
 RESET = ("megatron.reset_attention_mask=true", "megatron.reset_position_ids=true")
 
 
@@ -90,11 +87,13 @@ def compared_with_alone(folder, *flags):
     "flags",
     [
         (MASKING,),
+        pytest.param((MASKING, "megatron.seq_length=128"), marks=pytest.mark.gpu),
         (MASKING, "architecture=qwen3-next", "kernels=megatron"),
         rare((MASKING, "architecture=qwen3-next")),
         rare((MASKING, "kernels=megatron")),
         (MASKING, *STOCK),
-        (*RESET, *STOCK),
+        rare((*RESET, *STOCK)),
+        rare(RESET),
         rare((MASKING, *STOCK, "megatron.position_embedding_type=none")),
         rare((MASKING, *STOCK, "megatron.window_size=3,0")),
         rare((MASKING, "megatron.mtp_use_repeated_layer=true")),
@@ -111,6 +110,7 @@ def test_each_document_gets_what_it_gets_alone(tmp_path, text, flags):
             assert learners[depth].tolist() == [*(before_target != EOD).all(-1), *[False] * depth]
 
 
+@pytest.mark.matrix
 def test_without_masking_documents_see_each_other(tmp_path, text):
     errors, _ = compared_with_alone(tmp_path, *text)
     assert (errors.max(0) > 0.1).all()
@@ -221,6 +221,19 @@ def test_adaptive_measures_documents_that_are_shorter_than_its_stride(tmp_path):
     assert (run.bias_span[0] > 1e-2).all()  # with nothing to measure, its unit would be 1e-6
 
 
+@pytest.mark.gpu
+def test_half_precision_kernels_train_like_fp32(shared, tmp_path, padded):
+    """With the kernels that the machine has: fla's, Transformer Engine's attention, and our Triton ones."""
+    sizes = [f"megatron.linear_{side}_head_dim=32" for side in ("key", "value")]
+    common = (*padded, *sizes, MASKING, PADS, "megatron.seq_length=128")
+    start = f"megatron.pretrained_checkpoint={shared(*common, FP32)}"
+    backend = f"megatron.gdn_kernel_backend={'fla' if find_spec('fla') else 'torch'}"
+    half, full = trained(tmp_path, *common, start, backend), load_run(shared(*common, start, FP32))
+    np.testing.assert_array_equal(half.assignments, full.assignments)
+    np.testing.assert_allclose(half.lm_loss, full.lm_loss, rtol=3e-3)
+    np.testing.assert_allclose(half.grad_norm, full.grad_norm, rtol=5e-2)
+
+
 FOUR_STAGES = "megatron.pipeline_model_parallel_size=4"
 #: The ranks, the settings, and the cases that `make test` covers.
 LAYOUTS = {
@@ -279,6 +292,7 @@ def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, padded, layout,
     np.testing.assert_allclose(run.validation["lm_loss"], one.validation["lm_loss"], rtol=1e-5)
 
 
+@pytest.mark.matrix
 def test_a_run_resumes_and_skips_steps_on_every_rank(tmp_path, padded):
     flags = (*padded, MASKING, PADS, TP, "megatron.iterations_to_skip=3", "megatron.lr_decay_iters=4")
     train(tmp_path / "parts", *flags, "megatron.exit_interval=2", ranks=2).ok()
