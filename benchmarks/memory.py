@@ -46,9 +46,9 @@ def estimate(overrides: list[str], results: Connection) -> None:
     plan = make_plan(config, gpus=1, gpu_memory=1e6)
     from megatron_patches.plan.activations import Activations
 
-    sizes = Activations(plan.census, plan.flags)
+    sizes = Activations(plan.param_count, plan.flags)
     results.send(
-        (plan.memory.total, plan.memory.state, *(sizes.layer(plan.census.layers[i]) for i in (1, 3)))
+        (plan.memory.total, plan.memory.state, *(sizes.layer(plan.param_count.layers[i]) for i in (1, 3)))
     )
 
 

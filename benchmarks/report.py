@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_patches.runs.metrics import ROUTER_SIGNALS, STEP_SIGNALS, table_fields
+from megatron_patches.metrics.signals import ROUTER_SIGNALS, STEP_SIGNALS, table_fields
 from megatron_patches.runs.store import FORMAT, INFO_FILE, Table
 
 RUNS, ROUTERS, EXPERTS = 12, 21, 768

@@ -104,10 +104,10 @@ def replay_balancing(context, args):
 
     (balancing,) = (found for found in gc.get_objects() if type(found) is BalancerCallback)
     x = torch.randn(args.seq_length, args.micro_batch_size, args.hidden_size, device="cuda").bfloat16()
-    calls = [(tap, tap.router.forward(x)) for tap in balancing.controller.taps]
+    calls = [(counter, counter.router.forward(x)) for counter in balancing.counters]
     for _, (_, chosen) in calls:
         sort_assignments(chosen, args.num_experts)  # the experts need it in any case
-    seconds, syncs, steered = [], set(), getattr(balancing.controller._evidence, "chunks", [])
+    seconds, syncs, steered = [], set(), getattr(balancing.controller.collector, "chunks", [])
     for _ in range(20):
         torch.cuda.synchronize()
         began = time.perf_counter()
@@ -117,17 +117,17 @@ def replay_balancing(context, args):
             balancing.on_train_step_start(context)
             for _ in range(args.global_batch_size // args.micro_batch_size):
                 for chunk in steered:
-                    chunk._before_forward()
-                for tap, output in calls:
-                    tap._after_router(tap.router, (x,), {}, output)
+                    chunk.before_forward()
+                for counter, output in calls:
+                    counter.after_router(counter.router, (x,), {}, output)
                 for chunk in steered:
-                    chunk._after_forward(None, None, None)
-            with balancing.controller.finishing_gradients():
-                pass
+                    chunk.after_forward(None, None, None)
+            balancing.controller.end_attempt()
             balancing.on_train_step_end(context)
             torch.cuda.set_sync_debug_mode("default")
         syncs |= {f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)}
-        balancing._handover.wait()
+        torch.cuda.synchronize()
+        balancing.on_log(context)
         seconds.append(time.perf_counter() - began)
         context.train_state.iteration += 1
     return {"balancing": statistics.median(seconds), "syncs": sorted(syncs)}

@@ -136,7 +136,7 @@ def compare(
     plot: Annotated[Path | None, Option(help="Also save the MaxVio curves as an image (.png, .svg).")] = None,
 ) -> None:
     """Print the paper's table for some runs, and write a self-contained report."""
-    from megatron_patches.runs.compare import compare_runs
+    from megatron_patches.report.command import compare_runs
 
     compare_runs(runs, out, format, plot)
 

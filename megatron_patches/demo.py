@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_patches.pool import Training, train_all
-from megatron_patches.runs.compare import compare_runs, require_replaceable
+from megatron_patches.local_runner import Training, train_all
+from megatron_patches.report.command import compare_runs, require_replaceable
 
 BALANCERS = ("aux_loss", "sign", "quantile", "id", "adaptive")
 

@@ -8,6 +8,17 @@ class UserError(ValueError):
     """Bad input; the message names the cause."""
 
 
+class NotFinite(UserError):
+    """A step that must be neither recorded nor saved."""
+
+    def __init__(self, what: str, value: object, step: int) -> None:
+        super().__init__(
+            f"The {what} is {value} at step {step}; the step is not saved. If a resume repeats this, "
+            "continue in a new run.dir with megatron.load, and add "
+            f"megatron.iterations_to_skip={step}, or a lower megatron.lr and megatron.no_load_optim=true."
+        )
+
+
 def unknown(kind: str, name: str, known: Iterable[str], *, prefix: str = "") -> UserError:
     """The error for a name that does not exist, with the nearest ones that do."""
     known = sorted(known)

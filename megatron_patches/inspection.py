@@ -23,9 +23,10 @@ from megatron_patches.data.checks import require_fit
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
+from megatron_patches.hardware import choose_hardware
 from megatron_patches.runs.folder import CONFIG_FILE
 from megatron_patches.runs.store import read_info
-from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+from megatron_patches.train.adapt import adapt_megatron
 from megatron_patches.train.whole_model import load_model, quietly
 
 #: Sequences are batched up to this many tokens.

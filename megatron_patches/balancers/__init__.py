@@ -6,34 +6,23 @@ state = balancer.update(state, counts)  # once per optimizer step
 """
 
 from megatron_patches.balancers.adaptive import AdaptiveBalancer
-from megatron_patches.balancers.base import Balancer
+from megatron_patches.balancers.base import Balancer, BiasState, centred, load_error
 from megatron_patches.balancers.id import IDBalancer
+from megatron_patches.balancers.lookup import BALANCERS, DEFAULT_BALANCER
 from megatron_patches.balancers.quantile import QuantileBalancer
 from megatron_patches.balancers.rms import RMSBalancer
 from megatron_patches.balancers.sign import SignBalancer
 from megatron_patches.balancers.smebu import SMEBUBalancer
 from megatron_patches.balancers.static import AuxLossBalancer, FrozenBalancer, NoBalancer
-
-BALANCERS: dict[str, type[Balancer]] = {
-    rule.name: rule
-    for rule in (
-        IDBalancer,
-        AdaptiveBalancer,
-        SignBalancer,
-        QuantileBalancer,
-        SMEBUBalancer,
-        RMSBalancer,
-        AuxLossBalancer,
-        FrozenBalancer,
-        NoBalancer,
-    )
-}
+from megatron_patches.balancers.statistics import TokenSums
 
 __all__ = [
     "BALANCERS",
+    "DEFAULT_BALANCER",
     "AdaptiveBalancer",
     "AuxLossBalancer",
     "Balancer",
+    "BiasState",
     "FrozenBalancer",
     "IDBalancer",
     "NoBalancer",
@@ -41,4 +30,7 @@ __all__ = [
     "RMSBalancer",
     "SMEBUBalancer",
     "SignBalancer",
+    "TokenSums",
+    "centred",
+    "load_error",
 ]

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_patches.balancers.base import Balancer, centred, load_error
+from megatron_patches.balancers.base import Balancer, centred, load_error, own_copy
+from megatron_patches.balancers.statistics import Evidence, MicrobatchFeedback, Survey
 
-#: A bias moves at most this many units at once. An overload grows exponentially, so this ends any.
+#: A bias moves at most this many units at once. A load is exponential in its bias, so four end any overload.
 LARGEST_MOVE = 4.0
 #: Scores that tie have no gap, and still need a bias that moves. At the other end, tokens that are all
 #: alike leave only gaps that the bias itself has opened, and each move would widen the next.
@@ -33,28 +34,8 @@ class AdaptiveState(NamedTuple):
     rate: Tensor
 
 
-class Survey(NamedTuple):
-    """Sums over a sample of tokens. They add over micro-batches and ranks."""
-
-    tokens: Tensor
-    #: K times the gap between a token's K-th and (K+1)-th largest `s + b`.
-    gap: Tensor
-    #: A token's K-th largest `s + b`.
-    cutoff: Tensor
-
-
-class Evidence(NamedTuple):
-    """What `adaptive` needs to know of a step besides its counts."""
-
-    survey: Survey
-    #: [L, E]: the mean, over the step's tokens, of what `nudge` had added to the bias.
-    offset: Tensor
-    #: [L, E]: how far the optimizer's step has moved the logits of the router's mean input.
-    push: Tensor
-
-
 @dataclass(frozen=True)
-class AdaptiveBalancer(Balancer):
+class AdaptiveBalancer(Balancer[AdaptiveState, Evidence]):
     """Track the bias that balances the load, in a unit that the scores themselves give.
 
     A bias that rises by one unit, the survey's mean gap, raises its expert's load by about `m`.
@@ -62,7 +43,7 @@ class AdaptiveBalancer(Balancer):
         u = centre(offset + unit * max(e, -4))
         rate = clamp(rate * exp(cos(u, u_prev)), 0.15, 1)
         trend = clamp(0.9 * trend, 4 units) + u * rate^2 / (4 - 2 * rate)
-        b += centre(rate * u + trend - sigmoid' * push)
+        b += centre(rate * u + trend - sigmoid' * logit_delta)
 
     `gain` is for schedules. It also scales what the rate and the trend learn, or they would wind up on an
     error that a held bias leaves standing. The other fields switch parts off, for ablations.
@@ -88,11 +69,14 @@ class AdaptiveBalancer(Balancer):
                 raise ValueError(f"{name} must be between 0 and {most}, got {getattr(self, name)}")
 
     def scaled(self, factor: float) -> Self:
-        """More than all of a measured shift only overshoots."""
+        """This rule with its gain multiplied, up to 1: more than a measured shift only overshoots."""
         return replace(self, gain=min(1.0, self.gain * factor))
 
+    def statistics(self) -> MicrobatchFeedback:
+        return MicrobatchFeedback(self.survey, self.nudge, self.calibration, self.calibrating)
+
     def init(self, bias_LE: Tensor) -> AdaptiveState:
-        bias_LE = super().init(bias_LE).bias
+        bias_LE = own_copy(bias_LE)
         rate_L = bias_LE.new_full(bias_LE.shape[:-1], FIRST_RATE)
         return AdaptiveState(bias_LE, torch.zeros_like(bias_LE), torch.zeros_like(bias_LE), rate_L)
 
@@ -116,11 +100,11 @@ class AdaptiveBalancer(Balancer):
         error_LE = share * load_error(counts_LE).nan_to_num(0)
         return self.gain * error_LE.clamp(min=-LARGEST_MOVE) * self._unit(survey)
 
-    def step(self, state: AdaptiveState, counts_LE: Tensor, evidence: Evidence | None) -> AdaptiveState:
-        if not isinstance(evidence, Evidence):
-            raise ValueError("adaptive needs update(state, counts, Evidence(survey, offset, push))")
-        survey, unit_L1 = evidence.survey, self._unit(evidence.survey)
-        shift_LE = centred(evidence.offset + load_error(counts_LE).clamp(min=-LARGEST_MOVE) * unit_L1)
+    def step(self, state: AdaptiveState, counts_LE: Tensor, stats: Evidence | None) -> AdaptiveState:
+        if not isinstance(stats, Evidence):
+            raise ValueError("adaptive needs update(state, counts, Evidence(survey, offset, logit_delta))")
+        survey, unit_L1 = stats.survey, self._unit(stats.survey)
+        shift_LE = centred(stats.offset + load_error(counts_LE).clamp(min=-LARGEST_MOVE) * unit_L1)
         # Errors that repeat are lag, and errors that reverse are noise that was chased.
         agreement_L = F.cosine_similarity(shift_LE, state.shift, dim=-1, eps=1e-20)
         rate_L = (state.rate * (self.gain * agreement_L).exp()).clamp(LOWEST_RATE, 1)
@@ -132,7 +116,7 @@ class AdaptiveBalancer(Balancer):
         trend_LE = self.trend * (kept_LE + self.gain * shift_LE * rate_L1**2 / (4 - 2 * rate_L1))
         # A token that is about to choose an expert, or to leave it, has this score for it.
         score_LE = ((survey.cutoff / survey.tokens.clamp(min=1))[..., None] - state.bias).clamp(0, 1)
-        ahead_LE = self.feed_forward * score_LE * (1 - score_LE) * evidence.push
+        ahead_LE = self.feed_forward * score_LE * (1 - score_LE) * stats.logit_delta
         move_LE = centred(rate_L1 * shift_LE + trend_LE - ahead_LE)
         return AdaptiveState(state.bias + self.gain * move_LE, trend_LE, self.gain * shift_LE, rate_L)
 

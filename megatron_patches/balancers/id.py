@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_patches.balancers.base import Balancer, centred, load_error
+from megatron_patches.balancers.base import Balancer, centred, load_error, own_copy
 
 
 class IDState(NamedTuple):
@@ -18,7 +18,7 @@ class IDState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class IDBalancer(Balancer):
+class IDBalancer(Balancer[IDState, None]):
     """An integral term, and a derivative term that acts only while an imbalance grows.
 
     d = e - e_prev
@@ -32,10 +32,10 @@ class IDBalancer(Balancer):
     kd: float = 6e-3
 
     def init(self, bias_LE: Tensor) -> IDState:
-        bias_LE = super().init(bias_LE).bias
+        bias_LE = own_copy(bias_LE)
         return IDState(bias_LE, torch.zeros_like(bias_LE), bias_LE.new_zeros(bias_LE.shape[:-1]))
 
-    def step(self, state: IDState, counts_LE: Tensor, evidence: None) -> IDState:
+    def step(self, state: IDState, counts_LE: Tensor, stats: None) -> IDState:
         error_LE = load_error(counts_LE)
         change_LE = error_LE - state.error
         gate_LE = (state.error * change_LE > 0).float()

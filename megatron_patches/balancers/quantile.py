@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from megatron_patches.balancers.base import Balancer, BiasState, centred
+from megatron_patches.balancers.statistics import ScoreHistogram, TokenSums
 
 
 @dataclass(frozen=True)
-class QuantileBalancer(Balancer):
+class QuantileBalancer(Balancer[BiasState, Tensor]):
     """Set each bias to the value at which its expert would have had the mean load.
 
         a_t = token t's (K+1)-th largest s + b
@@ -23,6 +24,8 @@ class QuantileBalancer(Balancer):
 
     name = "quantile"
     gains = ("rho",)
+    if_lagging = "Lower balancer.rho if it is above 0, or else megatron.lr."
+    if_overshooting = "Raise balancer.rho."
 
     rho: float = 0.0
     bins: int = 1000
@@ -33,6 +36,11 @@ class QuantileBalancer(Balancer):
             raise ValueError(f"rho must be between 0 and 1, got {self.rho}")
         if self.bins % 2 or not 2 <= self.bins <= 100_000:
             raise ValueError(f"bins must be an even number from 2 to 100000, got {self.bins}")
+
+    def statistics(self) -> TokenSums[Tensor]:
+        if type(self).histogram is not QuantileBalancer.histogram:  # no router knows a subclass's own
+            return TokenSums(self.histogram)
+        return ScoreHistogram(self.histogram, self.bins, self.bounds)
 
     def scaled(self, factor: float) -> Self:
         """The gain of this rule is `1 - rho`."""

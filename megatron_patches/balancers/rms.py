@@ -8,7 +8,7 @@ from megatron_patches.balancers.base import Balancer, BiasState, load_error
 
 
 @dataclass(frozen=True)
-class RMSBalancer(Balancer):
+class RMSBalancer(Balancer[BiasState, None]):
     """`b += rate * e / RMS(e)`: as long a step as `sign` takes, shared out in proportion to the errors."""
 
     name = "rms"
@@ -16,7 +16,7 @@ class RMSBalancer(Balancer):
 
     rate: float = 1e-3
 
-    def step(self, state: BiasState, counts_LE: Tensor, evidence: None) -> BiasState:
+    def step(self, state: BiasState, counts_LE: Tensor, stats: None) -> BiasState:
         error_LE = load_error(counts_LE)
         rms_L1 = error_LE.square().mean(-1, keepdim=True).sqrt()
         return BiasState(state.bias + self.rate * error_LE / rms_L1.clamp(min=1e-30))

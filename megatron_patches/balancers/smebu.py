@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_patches.balancers.base import Balancer, centred, load_error
+from megatron_patches.balancers.base import Balancer, centred, load_error, own_copy
 
 
 class SMEBUState(NamedTuple):
@@ -15,7 +15,7 @@ class SMEBUState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SMEBUBalancer(Balancer):
+class SMEBUBalancer(Balancer[SMEBUState, None]):
     """The defaults are Trinity Large's.
 
     momentum = beta * momentum + (1 - beta) * centre(rate * tanh(kappa * e))
@@ -35,10 +35,10 @@ class SMEBUBalancer(Balancer):
             raise ValueError(f"beta must be below 1, got {self.beta}")
 
     def init(self, bias_LE: Tensor) -> SMEBUState:
-        bias_LE = super().init(bias_LE).bias
+        bias_LE = own_copy(bias_LE)
         return SMEBUState(bias_LE, torch.zeros_like(bias_LE))
 
-    def step(self, state: SMEBUState, counts_LE: Tensor, evidence: None) -> SMEBUState:
+    def step(self, state: SMEBUState, counts_LE: Tensor, stats: None) -> SMEBUState:
         move_LE = centred(self.rate * torch.tanh(self.kappa * load_error(counts_LE)))
         momentum_LE = self.beta * state.momentum + (1 - self.beta) * move_LE
         return SMEBUState(state.bias + momentum_LE, momentum_LE)

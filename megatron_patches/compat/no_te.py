@@ -10,20 +10,18 @@ from megatron_patches.compat.patch import around, replace
 
 
 @functools.cache
-def run_without_te() -> None:
-    use_our_rms_norm()
+def run_without_te(rms_norm: type) -> None:
+    replace_rms_norm(rms_norm)
     allow_mtp_without_te()
 
 
-def use_our_rms_norm() -> None:
+def replace_rms_norm(norm: type) -> None:
     """Megatron's torch norm refuses zero-centring and sequence parallelism."""
     from megatron.core.models.backends import LocalSpecProvider
 
-    from megatron_patches.model.norm import RMSNorm
-
     @around(LocalSpecProvider, "layer_norm", "self", "rms_norm")
     def layer_norm(original: Callable[..., Any], provider: Any, rms_norm: bool = False, **kwargs: Any) -> Any:
-        return RMSNorm if rms_norm else original(provider, **kwargs)
+        return norm if rms_norm else original(provider, **kwargs)
 
 
 def allow_mtp_without_te() -> None:

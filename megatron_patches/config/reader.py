@@ -10,6 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megatron_patches.balancers import DEFAULT_BALANCER
 from megatron_patches.errors import UserError, unknown
 
 PRESET_DIR = Path(__file__).parent.parent / "configs"
@@ -65,7 +66,7 @@ def apply_overrides(tree: Tree, overrides: Iterable[str]) -> Tree:
 def merge(base: Tree, update: Tree) -> Tree:
     """`update` over `base`. Another balancer starts from its own defaults."""
     old, new = (_merge_mappings({}, tree).get("balancer", {}) for tree in (base, update))
-    if "name" in new and canonical(new["name"]) != canonical(old.get("name", "id")):
+    if "name" in new and canonical(new["name"]) != canonical(old.get("name", DEFAULT_BALANCER.name)):
         base = {key: value for key, value in base.items() if key != "balancer"}
     return _merge_mappings(base, update)
 

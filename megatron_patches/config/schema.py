@@ -9,7 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
-from megatron_patches.balancers import BALANCERS, Balancer, IDBalancer
+from megatron_patches.balancers import DEFAULT_BALANCER, Balancer
+from megatron_patches.balancers.lookup import config_name, find_balancer, is_import_path
 from megatron_patches.config.reader import Tree, canonical, locate, merge, read_tree
 from megatron_patches.config.values import build, convert
 from megatron_patches.errors import UserError, unknown
@@ -61,7 +62,7 @@ class WandbSettings:
 class Config:
     #: Names the default run folder and wandb group; by default the config's file name.
     experiment: str = "run"
-    balancer: Balancer = field(default_factory=IDBalancer)
+    balancer: Balancer = DEFAULT_BALANCER
     schedule: list[GainChange] = field(default_factory=list)
     architecture: Literal["qwen3.8-next", "qwen3-next", "megatron"] = "qwen3.8-next"
     kernels: Literal["auto", "megatron"] = "auto"
@@ -83,7 +84,7 @@ class Config:
     def to_tree(self) -> Tree:
         """The form that `build_config` reads back."""
         tree = asdict(self)
-        tree["balancer"] = {"name": self.balancer.name, **tree["balancer"]}
+        tree["balancer"] = {"name": config_name(self.balancer), **tree["balancer"]}
         if schedule := tree.pop("schedule"):
             tree["balancer"]["schedule"] = schedule
         return tree
@@ -107,17 +108,31 @@ def build_config(tree: Tree) -> Config:
     return replace(build(Config, tree, ""), balancer=balancer, schedule=schedule)
 
 
+def config_for_script(
+    balancer: str | Tree | Balancer | Config | None, run_dir: str | Path, run: Tree, **settings: Any
+) -> Config:
+    """The config of a run whose script builds the model. A rule object is used as it is."""
+    run = run | ({"dir": run_dir} if run_dir else {})
+    if isinstance(balancer, Config):
+        return replace(balancer, run=build(RunSettings, asdict(balancer.run) | run, "run"))
+    if isinstance(balancer, type):
+        raise UserError(f"The balancer must be an instance, as in {balancer.__name__}().")
+    tree = {"architecture": "megatron", "kernels": "megatron", "run": run} | settings
+    if balancer is None or isinstance(balancer, Balancer):
+        return replace(build_config(tree), balancer=balancer or DEFAULT_BALANCER)
+    return build_config(tree | {"balancer": balancer})
+
+
 def _build_balancer(tree: Tree) -> tuple[Balancer, list[GainChange]]:
     tree = dict(tree)
-    name = canonical(tree.pop("name", IDBalancer.name))
-    if name not in BALANCERS:
-        raise unknown("balancer", name, BALANCERS)
+    name = str(tree.pop("name", DEFAULT_BALANCER.name)).strip()
+    rule = find_balancer(name if is_import_path(name) else canonical(name))
     schedule = convert(tree.pop("schedule", None), list[GainChange], "balancer.schedule")
-    if schedule and not BALANCERS[name].gains:
-        raise UserError(f"balancer.schedule: '{name}' has no gains to schedule.")
+    if schedule and not rule.gains:
+        raise UserError(f"balancer.schedule: '{rule.name}' has no gains to schedule.")
     if any(before.step >= after.step for before, after in pairwise(schedule)):
         raise UserError("balancer.schedule must list its steps in rising order.")
-    return build(BALANCERS[name], tree, "balancer", also_known=("name", "schedule")), schedule
+    return build(rule, tree, "balancer", also_known=("name", "schedule")), schedule
 
 
 def default_folder(config: Config, settings: Tree) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from megatron_patches import __version__
 from megatron_patches.balancers import BALANCERS
+from megatron_patches.checkpoint import find
 from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.export.checkpoint import Checkpoint
@@ -17,7 +18,6 @@ from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.runs.store import read_info
 from megatron_patches.staging import staged_folder
-from megatron_patches.train import checkpoints
 
 FORMAT = 1
 #: What is copied into each export: the model's code, and the task lists for lm-evaluation-harness.
@@ -48,15 +48,16 @@ def export_run(
     )
     if settings["architecture"] == "megatron":
         raise foreign
-    if settings["balancer"] not in BALANCERS:
+    if "biased" not in info and settings["balancer"] not in BALANCERS:
         raise UserError(f"{run} has the balancer '{settings['balancer']}', which is newer than this release.")
+    biased = info["biased"] if "biased" in info else BALANCERS[settings["balancer"]].biased
     codec = find_tokenizer(run, info, tokenizer, eod_token)
 
     def export(path: Path) -> list[str]:
         checkpoint = Checkpoint(path)
         if "gated_residual" not in checkpoint.model:  # a script can give the callback any config
             raise foreign
-        config = _config(checkpoint, settings, codec, dtype)
+        config = _config(checkpoint, settings, biased, codec, dtype)
         shards = Shards(checkpoint, config, limit)
         with staged_folder(out) as folder:
             if shards.bytes > (free := shutil.disk_usage(folder).free):
@@ -64,39 +65,37 @@ def export_run(
             _write_small_files(folder, config, codec)
             shards.write(folder, progress)
         return [
-            f"{out}: step {checkpoints.step_of(path):,} of {run}, {shards.parameters:,} parameters in "
+            f"{out}: step {find.step_of(path):,} of {run}, {shards.parameters:,} parameters in "
             f"{config['dtype']}, {_size(shards.bytes)} in {len(shards.plan)} file(s).",
             *_notes(checkpoint, config, codec),
         ]
 
-    return export(_saved_at(run, step)) if step is not None else checkpoints.read_last_whole(run, export)
+    return export(_saved_at(run, step)) if step is not None else find.read_last_whole(run, export)
 
 
 def _saved_at(run: Path, step: int) -> Path:
-    saved = {checkpoints.step_of(path): path for path in checkpoints.newest_first(run / CHECKPOINTS)}
+    saved = {find.step_of(path): path for path in find.newest_first(run / CHECKPOINTS)}
     if step not in saved:
         steps = ", ".join(map(str, sorted(saved))) or "none"
         raise UserError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
-    if reason := checkpoints.damage(saved[step]):
+    if reason := find.damage(saved[step]):
         raise UserError(f"{saved[step]} is not a whole checkpoint: {reason}.")
     return saved[step]
 
 
 def _config(
-    checkpoint: Checkpoint, settings: dict[str, Any], codec: Tokenizer | None, dtype: str | None
+    checkpoint: Checkpoint, settings: dict[str, Any], biased: bool, codec: Tokenizer | None, dtype: str | None
 ) -> dict[str, Any]:
     rows = checkpoint.shape("embedding.word_embeddings.weight")[0]
     tokens = min(rows, settings.get("megatron.vocab_size") or rows)
     if codec and codec.vocab_size > rows:
         raise UserError(f"The tokenizer has {codec.vocab_size:,} tokens, and the model only {rows:,}.")
-    config = describe(
-        checkpoint, BALANCERS[settings["balancer"]].biased, codec.vocab_size if codec else tokens
-    )
+    config = describe(checkpoint, biased, codec.vocab_size if codec else tokens)
     origin = {"version": __version__, "balancer": settings["balancer"]}
     return config | {
         "dtype": dtype or options_of(checkpoint)["params_dtype"].removeprefix("torch."),
         "eos_token_id": codec.eod_id if codec else settings.get("megatron.null_tokenizer_eod_id"),
-        "id_balancing": {"format": FORMAT, **origin, "step": checkpoints.step_of(checkpoint.path)},
+        "id_balancing": {"format": FORMAT, **origin, "step": find.step_of(checkpoint.path)},
     }
 
 

@@ -1,4 +1,4 @@
-"""For `adaptive`: set the biases before step 1, on samples that the run never trains on."""
+"""For `MicrobatchFeedback`: set the biases before step 1, on samples that the run never trains on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from megatron.training import get_args, get_run_config, get_train_state, trainin
 from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 from torch.utils.data import DataLoader
 
-from megatron_patches.balancers import AdaptiveBalancer
+from megatron_patches.balancers.statistics import MicrobatchFeedback
+from megatron_patches.balancing import Controller
 from megatron_patches.compat import upstream
-from megatron_patches.hooks.controller import Controller
 from megatron_patches.megatron_args import batches
 
 
@@ -43,17 +43,19 @@ class Calibration:
         names = ("forward_step_func", "model", "config", "pg_collection", "p2p_communicator")
         self._train = {name: arguments.get(name) for name in names}
 
-    def run(self, controller: Controller, rule: AdaptiveBalancer, say: Callable[[str], None]) -> None:
+    def run(
+        self, controller: Controller, feedback: MicrobatchFeedback, say: Callable[[str], None] | None
+    ) -> None:
         """Each pass is one batch of Megatron's own evaluation, and one update."""
         self._stop_noting()
         state, config = get_train_state(), get_run_config()
-        if state.iteration > 0 or not rule.calibration:
+        if state.iteration > 0 or not feedback.calibration:
             return
-        source, passes = self._choose_source(rule.calibration, controller.device)
-        if passes < rule.calibration:
+        source, passes = self._choose_source(feedback.calibration, controller.device)
+        if say and passes < feedback.calibration:
             say(
-                f"Calibrating on {passes} of {rule.calibration} batches: no more samples lie past the run's "
-                "end or in a validation set. The first steps will be less even."
+                f"Calibrating on {passes} of {feedback.calibration} batches: no more samples lie past the "
+                "run's end or in a validation set. The first steps will be less even."
             )
         if not passes:
             return
@@ -64,7 +66,7 @@ class Calibration:
         kept = state.consumed_valid_samples, config.train.exit_duration_in_mins
         config.train.exit_duration_in_mins = None
         for done in range(passes):
-            with controller.calibrating(rule.calibrating(done)):
+            with controller.calibrating(feedback.calibrating(done)):
                 training.evaluate(
                     data_iterator=iterators if interleaved else iterators[0],
                     process_non_loss_data_func=None,

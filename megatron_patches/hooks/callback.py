@@ -1,10 +1,9 @@
 """The callback through which `idbal train`, `idbal wrap` and other teams' scripts all balance."""
 
-import functools
 import math
-import sys
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +15,21 @@ from megatron.training import checkpointing, global_vars, is_last_rank
 from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
-from megatron_patches.balancers import AdaptiveBalancer, Balancer
+from megatron_patches.balancers import Balancer
+from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
+from megatron_patches.balancing import Controller
+from megatron_patches.checkpoint import contents, resharding
 from megatron_patches.compat import padding, upstream
-from megatron_patches.compat.patch import require_supported_megatron
-from megatron_patches.config import Config, build_config
-from megatron_patches.config.schema import default_folder
-from megatron_patches.errors import UserError
-from megatron_patches.hooks import checkpoint, resharding, settings
+from megatron_patches.config import Config
+from megatron_patches.config.schema import config_for_script, default_folder
+from megatron_patches.errors import NotFinite, UserError
 from megatron_patches.hooks.calibration import Calibration
-from megatron_patches.hooks.controller import Controller
-from megatron_patches.hooks.handover import Handover
-from megatron_patches.runs.alarms import Alarms
-from megatron_patches.runs.console import Messages
-from megatron_patches.runs.dashboards import TensorBoard, Wandb
-from megatron_patches.runs.failsafe import Failsafe
-from megatron_patches.runs.folder import RunFolder
-from megatron_patches.runs.metrics import Array, Monitor
-from megatron_patches.runs.recorder import Listener, NotFinite, Recorder
+from megatron_patches.hooks.histograms import Histograms
+from megatron_patches.hooks.microbatch_bias import MicrobatchBias
+from megatron_patches.integrations.megatron_routers import find_routers
+from megatron_patches.loggers.run_log import RunLog
+from megatron_patches.megatron_args import balancer_flags
+from megatron_patches.megatron_args.identity import run_identity
 
 
 class BalancerCallback(Callback):
@@ -41,26 +38,22 @@ class BalancerCallback(Callback):
         pretrain(..., callbacks=[BalancerCallback("id", run_dir="runs/id")])
 
     `balancer` is a name, a mapping as under `balancer:` in YAML, or a rule such as `IDBalancer(kd=0)`.
-    Further keywords are those under `run:`.
+    Further keywords are those under `run:`. Of a whole `Config`, they replace the settings that they name.
     """
 
     def __init__(
-        self, balancer: str | dict[str, Any] | Balancer | Config = "id", run_dir: str | Path = "", **run: int
+        self,
+        balancer: str | dict[str, Any] | Balancer | Config | None = None,
+        run_dir: str | Path = "",
+        **run: int,
     ) -> None:
-        require_supported_megatron()
         upstream.pickle_tensors_as_zip_files()
-        if isinstance(balancer, Balancer):
-            balancer = {"name": balancer.name, **asdict(balancer)}
-        if not isinstance(balancer, Config):
-            tree = {"balancer": balancer, "run": {"dir": run_dir, **run}}
-            balancer = build_config(tree | {"architecture": "megatron", "kernels": "megatron"})
-        self.config = balancer
-        #: `idbal train` sets these two, having opened them before Megatron starts.
-        self.folder: RunFolder | None = None
-        self.console = Messages(sys.stderr)
-        self.recorder: Recorder | None = None
-        self._handover = Handover()
+        self.config = config_for_script(balancer, run_dir, run)
+        #: On the last rank. `idbal train` sets it, having opened it before Megatron starts.
+        self.log: RunLog | None = None
         self._loaded: str | None = None
+        #: The samples that had been read after the last recorded step.
+        self._samples = 0
 
     def on_setup_start(self, context: CallbackContext) -> None:
         args, balancer = global_vars.get_args(), self.config.balancer
@@ -68,62 +61,69 @@ class BalancerCallback(Callback):
             raise UserError(
                 "Two balancers would move the same biases. Keep one BalancerCallback, or `idbal wrap`."
             )
-        settings.refuse_unsupported(args, balancer)
+        balancer_flags.refuse_unsupported(args, balancer)
         changed = []
-        for name, value in settings.router_settings(balancer).items():
+        for name, value in balancer_flags.router_settings(balancer).items():
             if getattr(args, name) != value:
                 changed.append(f"{name}={value}")
             setattr(args, name, value)
             setattr(global_vars.get_run_config().model.transformer, name, value)
         self._end_review = upstream.review_checkpoint_requests(self._review)
-        if is_last_rank() and self.folder is None:
+        if is_last_rank() and self.log is None:
             data = args.data_path or args.train_data_path or args.data_args_path
-            identity = settings.run_identity(self.config, args, data or args.per_split_data_args_path)
+            identity = run_identity(self.config, args, data or args.per_split_data_args_path)
             beside_checkpoints = args.save and Path(args.save, "balancing")
             folder = self.config.run.dir or beside_checkpoints or default_folder(self.config, identity[0])
             self.config = self.config.in_folder(folder)
-            self.folder = RunFolder(self.config.to_tree(), *identity)
+            self.log = RunLog(self.config, *identity)
             sets = f"; it sets {', '.join(changed)}" if changed else ""
-            self.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.folder.path}")
+            self.log.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.log.folder.path}")
         _check_optimizer()
-        if wandb := global_vars.get_wandb_writer():
-            self._wandb = Failsafe("wandb", self.console.say)
-            upstream.replace_wandb_writer(self._wandb.around(wandb))
+        if self.log and (wandb := global_vars.get_wandb_writer()):
+            upstream.replace_wandb_writer(self.log.wandb_failsafe.around(wandb))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The model is built and loaded."""
         self._end_review()
         padding.scatter_padding_mask_on_every_stage()
-        config, start_step = get_model_config(context.model[0]), context.train_state.iteration
-        self.controller = Controller(context.model, self.config.balancer, config, context.optimizer)
-        if isinstance(self.config.balancer, AdaptiveBalancer):
-            self._calibration = Calibration()
-        memory = Monitor.fresh_memory(self.controller.state.bias.cpu().numpy())
-        self._monitor = Monitor(
-            config.moe_router_topk, config.expert_model_parallel_size, self.config.run.window, memory
-        )
-        if start_step > 0 and self._loaded is not None:
-            checkpoint.load_state(self._loaded, self._state_tensors())
-        if self.folder is not None:
-            checkpoint.save_with(unwrap_model(context.model[0]), self._flushed_state)
+        config, balancer = get_model_config(context.model[0]), self.config.balancer
+        self.counters = find_routers(context.model)
+        _check_routers([counter.router for counter in self.counters], balancer)
+
+        def collector(request: Any, counters: dict[int, Any]) -> Any:
+            if isinstance(request, MicrobatchFeedback):
+                self._calibration = Calibration()
+                return MicrobatchBias(counters, config.num_moe_experts, context.optimizer)
+            if isinstance(request, ScoreHistogram):
+                return Histograms(request, counters, config.num_moe_experts)
+            return None
+
+        device = torch.empty(0, device=torch.cuda.current_device()).device
+        shape = config.num_moe_experts, config.moe_router_topk
+        self.controller = Controller([*self.counters], balancer, *shape, device, collectors=collector)
+        if self.log:
+            self.log.watch(self.controller, config.expert_model_parallel_size)
+            contents.save_with(unwrap_model(context.model[0]), self._saved_state)
+        if context.train_state.iteration > 0 and self._loaded is not None:
+            contents.load_state(self._loaded, self._saved_state())
 
     def on_train_start(self, context: CallbackContext) -> None:
         config = get_model_config(context.model[0])
         finalize = config.finalize_model_grads_func or finalize_model_grads
 
         def finalize_without_bias_update(*args: Any, **kwargs: Any) -> None:
-            with self.controller.finishing_gradients():
+            self.controller.end_attempt()
+            with _frozen_biases([counter.router for counter in self.counters]):
                 finalize(*args, **kwargs)
 
         config.finalize_model_grads_func = finalize_without_bias_update
-        if self.folder is not None:
-            self.recorder = self._open_recorder(self.folder, context.train_state.iteration)
-            self._pads = _pads_so_far(self.recorder.tables["steps"].read(), context.train_state)
-        if isinstance(rule := self.config.balancer_at(1), AdaptiveBalancer):
-            self._calibration.run(self.controller, rule, self.console.say if self.folder else lambda _: None)
+        if self.log:
+            self._start_log(self.log, context.train_state)
+        if isinstance(feedback := self.config.balancer_at(1).statistics(), MicrobatchFeedback):
+            self._calibration.run(self.controller, feedback, self.log.console.say if self.log else None)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
-        self._handover.poll()
+        self.on_log(context)
         self._began = time.perf_counter()
         step = context.train_state.iteration + 1
         self.controller.begin_step(
@@ -135,111 +135,92 @@ class BalancerCallback(Callback):
         if not skipped and isinstance(context.grad_norm, float) and not math.isfinite(context.grad_norm):
             raise NotFinite("gradient norm", context.grad_norm, step)
         sums_RX = self.controller.end_step(skipped)
-        if self.recorder is None:
-            return
-        batch, length = get_current_global_batch_size(), global_vars.get_args().seq_length
-        tokens = (context.train_state.consumed_train_samples + batch) * length
-        values = {"step": step, "skipped": skipped, "tokens": tokens}
-        values["step_seconds"] = time.perf_counter() - self._began
-        tensors = {
-            "lm_loss": (context.loss_dict or {}).get("lm loss"),
-            "grad_norm": context.grad_norm,
-            "gate_share": getattr(self.controller.state, "gate_share", None),
-        }
-        self._handover.send(
-            functools.partial(self._record, values, batch * length),
-            sums_RX=sums_RX,
-            bias_RE=self.controller.state.bias,
-            **{name: torch.as_tensor(value) for name, value in tensors.items() if value is not None},
-        )
+        if self.log:
+            samples = context.train_state.consumed_train_samples
+            passed_over, self._samples = samples - self._samples, samples + get_current_global_batch_size()
+            self.log.step(
+                sums_RX,
+                {"step": step, "skipped": skipped, "step_seconds": time.perf_counter() - self._began},
+                passed_over * global_vars.get_args().seq_length,  # by `iterations_to_skip`
+                lm_loss=(context.loss_dict or {}).get("lm loss"),
+                grad_norm=context.grad_norm,
+            )
 
     def on_log(self, context: CallbackContext) -> None:
-        self._handover.poll()
+        if self.log:
+            self.log.poll()
 
     def on_eval_start(self, context: CallbackContext) -> None:
-        self.controller.switch.validating = True
+        self.controller.begin_validation()
 
     def on_eval_end(self, context: CallbackContext) -> None:
         counts_RE = self.controller.end_validation()
-        if self.recorder is not None:
-            self._handover.wait()
+        if self.log:
             loss = float((context.total_loss_dict or {}).get("lm loss", math.nan))
-            self.recorder.validation(context.train_state.iteration, loss, counts_RE.cpu().numpy())
+            self.log.validation(context.train_state.iteration, loss, counts_RE)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
         self._mark_if_finished(context, context.durable_iteration)
 
     def on_train_end(self, context: CallbackContext) -> None:
-        self.flush()
+        if self.log:
+            self.log.flush()
         state, policy = context.train_state, global_vars.get_run_config().checkpoint
         if not policy.save or state.iteration == state.resume_iteration:
             self._mark_if_finished(context, state.iteration)
 
-    def flush(self) -> None:
-        """Write out every step so far."""
-        if self.recorder is not None:
-            self._handover.wait()
-            self.recorder.flush()
-
     def _review(self, request: dict[str, Any], directory: str) -> None:
-        checkpoint.review_request(request, directory, self.config.balancer.biased)
+        contents.review_request(request, directory, self.config.balancer.biased)
         self._loaded = directory  # by the time that we read our part, a newer one may be the latest
 
-    def _record(
-        self, values: dict[str, Any], positions: int, sums_RX: Array, bias_RE: Array, **arrived: Array
-    ) -> None:
-        """The step's `positions` that the first router did not count were pads."""
-        assert self.recorder is not None
-        self._pads += max(0, positions - int(sums_RX[0, : bias_RE.shape[1]].sum()) // self._monitor.topk)
-        values["tokens"] -= self._pads
-        self.recorder.step(values | arrived, sums_RX, bias_RE)
+    def _saved_state(self) -> dict[str, Tensor]:
+        return self.controller.saved_state() | (self.log.saved_state() if self.log else {})
 
-    def _open_recorder(self, folder: RunFolder, start_step: int) -> Recorder:
+    def _start_log(self, log: RunLog, state: Any) -> None:
         saves = global_vars.get_run_config().checkpoint.save
-        if start_step == 0 and "tables" in folder.info and checkpointing.checkpoint_exists(saves):
+        if state.iteration == 0 and "tables" in log.folder.info and checkpointing.checkpoint_exists(saves):
             raise UserError(
-                f"This job starts at step 1 and would overwrite the run in {folder.path}. "
+                f"This job starts at step 1 and would overwrite the run in {log.folder.path}. "
                 f"Resume it with --load {saves} and without --finetune, or choose other folders."
             )
-        listeners: list[Listener] = [self.console]
-        if wandb := global_vars.get_wandb_writer():
-            listeners.append(self._wandb.around(Wandb(wandb.run, folder.config)))
-        if writer := global_vars.get_tensorboard_writer():
-            listeners.append(TensorBoard(writer))
-        routers, balancer = self.controller.description, self.config.balancer
-        alarms = Alarms(routers, balancer.name, balancer.gains, self.config.run.window)
-        return Recorder(folder, routers, start_step, self._monitor, alarms, listeners)
-
-    def _state_tensors(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds beside the routers' biases. Loading fills these in place."""
-        state = self.controller.state._asdict()
-        tensors = {
-            f"{self.config.balancer.name}.{key}": value for key, value in state.items() if key != "bias"
-        }
-        return tensors | {
-            f"monitor.{key}": torch.from_numpy(value) for key, value in self._monitor.memory.items()
-        }
-
-    def _flushed_state(self) -> dict[str, Tensor]:
-        self.flush()  # so that the metrics never end before the checkpoint does
-        return self._state_tensors()
+        tokens = state.consumed_train_samples * global_vars.get_args().seq_length
+        wandb, tensorboard = global_vars.get_wandb_writer(), global_vars.get_tensorboard_writer()
+        skipped = state.iteration - log.start(state.iteration, tokens, wandb and wandb.run, tensorboard)
+        self._samples = state.consumed_train_samples - skipped * get_current_global_batch_size()
 
     def _mark_if_finished(self, context: CallbackContext, step: int) -> None:
         plan, state = global_vars.get_run_config().train, context.train_state
         read_all = step == state.iteration and state.consumed_train_samples >= (
             plan.train_samples or math.inf
         )
-        if (read_all or step >= plan.train_iters) and self.folder is not None:
-            self.folder.mark_finished(step)
+        if (read_all or step >= plan.train_iters) and self.log:
+            self.log.folder.mark_finished(step)
 
 
-def _pads_so_far(history: Array, state: Any) -> int:
-    """What a resumed run's last record lacks of the positions that it had read."""
-    if not len(history):
-        return 0
-    skipped = (state.iteration - int(history["step"][-1])) * get_current_global_batch_size()
-    positions = (state.consumed_train_samples - skipped) * global_vars.get_args().seq_length
-    return max(0, int(positions - history["tokens"][-1]))
+@contextmanager
+def _frozen_biases(routers: list[Any]) -> Iterator[None]:
+    """Keep Megatron's own bias update out: it precedes the optimizer, so it also acts on skipped steps."""
+    before = [router.frozen_expert_bias for router in routers]
+    for router in routers:
+        router.frozen_expert_bias = True
+    try:
+        yield
+    finally:
+        for router, was_frozen in zip(routers, before, strict=True):
+            router.frozen_expert_bias = was_frozen
+
+
+def _check_routers(routers: list[Any], balancer: Balancer) -> None:
+    wanted = balancer.biased, isinstance(balancer.statistics(), ScoreHistogram)
+    for router in routers:
+        if (
+            not router.is_hash_layer
+            and (router.expert_bias is not None, router.qb_histogram is not None) != wanted
+        ):
+            raise UserError(
+                f"The routers were not built for balancer '{balancer.name}'. Build the model "
+                "from Megatron's run config or arguments, which the callback sets."
+            )
 
 
 def _check_optimizer() -> None:

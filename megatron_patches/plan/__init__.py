@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from megatron_patches.config import Config
-from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+from megatron_patches.hardware import choose_hardware
+from megatron_patches.train.adapt import adapt_megatron
 from megatron_patches.train.whole_model import quietly
 
 if TYPE_CHECKING:

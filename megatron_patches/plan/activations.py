@@ -6,11 +6,11 @@ They describe the GPU kernels (fla, fused attention). benchmarks/memory.py compa
 from dataclasses import dataclass
 
 from megatron_patches.kernels.loss import chunk_rows
+from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.layout import CP, EP, ETP, TP
+from megatron_patches.megatron_args.param_memory import element_bytes
 from megatron_patches.model.gated_residual import STREAMS
-from megatron_patches.plan.census import Census, Layer
-from megatron_patches.train.flags import Flags
-from megatron_patches.train.footprint import element_bytes
-from megatron_patches.train.layout import CP, EP, ETP, TP
+from megatron_patches.plan.param_count import Layer, ParamCount
 
 # Saved tensors, in multiples of a width. An fp32 tensor in a bf16 run counts twice.
 #: A gated read, times STREAMS * hidden: the streams, their norm, and the mix before its sigmoid.
@@ -47,12 +47,12 @@ STOCK_LOGIT_KEPT, STOCK_LOGIT_SCRATCH = 4, 2
 class Activations:
     """Bytes on one GPU for one micro-batch."""
 
-    census: Census
+    param_count: ParamCount
     flags: Flags
 
     def __post_init__(self) -> None:
         flags = self.flags
-        self.stock = self.census.stock_parts(flags)
+        self.stock = self.param_count.stock_parts(flags)
         self.tp = flags.get(TP) or 1
         #: With sequence parallelism, a rank has its share of either the tokens or the widths.
         self.tokens = flags["micro_batch_size"] * flags["seq_length"] / (flags.get(CP) or 1) / self.tp
@@ -62,7 +62,11 @@ class Activations:
 
     def residual(self) -> float:
         """What passes between layers; all that full recompute keeps of one."""
-        return self.unit * self.census.shape.hidden_size * (STREAMS if self.census.gated_residual else 1)
+        return (
+            self.unit
+            * self.param_count.shape.hidden_size
+            * (STREAMS if self.param_count.gated_residual else 1)
+        )
 
     def layer(self, layer: Layer, recompute: bool = True) -> float:
         """Without `recompute`, the layer as it is during its backward pass."""
@@ -73,8 +77,8 @@ class Activations:
 
     def read(self) -> float:
         """What surrounds one sublayer: a gated read and write, or a norm. With the sublayer's input."""
-        hidden = self.unit * self.census.shape.hidden_size
-        if not self.census.gated_residual:
+        hidden = self.unit * self.param_count.shape.hidden_size
+        if not self.param_count.gated_residual:
             return 2 * hidden
         return GATED_READ * self.residual() + 2 * hidden
 
@@ -85,17 +89,17 @@ class Activations:
     def head(self) -> float:
         """The fused loss keeps no logits, but the gradients of its input and, in fp32, of its weight."""
         if "loss" in self.stock:
-            return self.read() + STOCK_LOGIT_KEPT * self.tokens * self.census.vocabulary
-        return self.read() + 4 * self.census.shape.hidden_size * self.census.vocabulary
+            return self.read() + STOCK_LOGIT_KEPT * self.tokens * self.param_count.vocabulary
+        return self.read() + 4 * self.param_count.shape.hidden_size * self.param_count.vocabulary
 
     def head_scratch(self) -> float:
         if "loss" in self.stock:
-            return STOCK_LOGIT_SCRATCH * self.tokens * self.census.vocabulary
+            return STOCK_LOGIT_SCRATCH * self.tokens * self.param_count.vocabulary
         rows = min(chunk_rows(int(self.tokens)), self.tokens)
-        return rows * self.census.vocabulary * element_bytes(self.flags)
+        return rows * self.param_count.vocabulary * element_bytes(self.flags)
 
     def _delta_net(self, skipped: set[str]) -> float:
-        shape, heads = self.census.shape, self.census.shape.linear_num_value_heads
+        shape, heads = self.param_count.shape, self.param_count.shape.linear_num_value_heads
         if "gdn" in skipped:
             return 0
         return (
@@ -105,15 +109,15 @@ class Activations:
         )
 
     def _attention(self) -> float:
-        shape = self.census.shape
+        shape = self.param_count.shape
         heads = ATTENTION_QUERY * shape.num_attention_heads + ATTENTION_KEY * shape.num_query_groups
         return float(shape.kv_channels * heads)
 
     def _dense(self, skipped: set[str]) -> float:
-        return 0 if "mlp" in skipped else MLP * self.census.shape.ffn_hidden_size
+        return 0 if "mlp" in skipped else MLP * self.param_count.shape.ffn_hidden_size
 
     def _moe(self, skipped: set[str]) -> float:
-        shape, flags = self.census.shape, self.flags
+        shape, flags = self.param_count.shape, self.flags
         if "moe" in skipped:
             return 0
         stock = "dispatcher" in self.stock

@@ -8,11 +8,11 @@ from megatron.core.transformer.pipeline_parallel_layer_layout import PipelinePar
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
+from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.layout import EP, ETP, PP, TP, micro_batches
+from megatron_patches.megatron_args.param_memory import element_bytes, memory_bytes
 from megatron_patches.plan.activations import BACKWARD_SHARE, Activations
-from megatron_patches.plan.census import Census, Count, Layer
-from megatron_patches.train.flags import Flags
-from megatron_patches.train.footprint import element_bytes, memory_bytes
-from megatron_patches.train.layout import EP, ETP, PP, TP, micro_batches
+from megatron_patches.plan.param_count import Count, Layer, ParamCount
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,18 @@ class Memory:
         return self.state + self.activations
 
 
-def estimate_memory(census: Census, flags: Flags, ranks: int) -> Memory:
+def estimate_memory(param_count: ParamCount, flags: Flags, ranks: int) -> Memory:
     """The stage that needs most."""
-    sizes = Activations(census, flags)
-    stages = (_stage(sizes, ranks, stage, chunks) for stage, chunks in enumerate(split_layers(census, flags)))
+    sizes = Activations(param_count, flags)
+    stages = (
+        _stage(sizes, ranks, stage, chunks) for stage, chunks in enumerate(split_layers(param_count, flags))
+    )
     return max(stages, key=lambda memory: memory.total)
 
 
-def split_layers(census: Census, flags: Flags) -> list[list[list[Layer]]]:
+def split_layers(param_count: ParamCount, flags: Flags) -> list[list[list[Layer]]]:
     """For each pipeline stage, the layers of each of its chunks, as Megatron deals them out."""
-    config, stages = copy(census.shape), flags.get(PP) or 1
+    config, stages = copy(param_count.shape), flags.get(PP) or 1
     chunks = flags.get("num_virtual_stages_per_pipeline_rank") or 1
     config.pipeline_model_parallel_size = stages
     config.num_layers_in_first_pipeline_stage = flags.get("decoder_first_pipeline_num_layers")
@@ -60,20 +62,20 @@ def split_layers(census: Census, flags: Flags) -> list[list[list[Layer]]]:
 
     def layers(stage: int, chunk: int | None) -> list[Layer]:
         if custom:
-            return [census.layers[i] for i in custom.get_layer_id_list(LayerType.decoder, chunk, stage)]
+            return [param_count.layers[i] for i in custom.get_layer_id_list(LayerType.decoder, chunk, stage)]
         first = get_transformer_layer_offset(config, chunk, stage)
-        return census.layers[first : first + get_num_layers_to_build(config, chunk, stage)]
+        return param_count.layers[first : first + get_num_layers_to_build(config, chunk, stage)]
 
     return [[layers(stage, i if chunks > 1 else None) for i in range(chunks)] for stage in range(stages)]
 
 
 def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]) -> Memory:
-    census, flags = sizes.census, sizes.flags
+    param_count, flags = sizes.param_count, sizes.flags
     tp, pp, ep, etp = (flags.get(name) or 1 for name in (TP, PP, EP, ETP))
     layers, last = [layer for chunk in chunks for layer in chunk], stage == pp - 1
-    count = sum((layer.count for layer in layers), census.head + census.mtp if last else Count())
-    if stage == 0 or (last and (census.tied or census.mtp.total)):
-        count += census.embedding
+    count = sum((layer.count for layer in layers), param_count.head + param_count.mtp if last else Count())
+    if stage == 0 or (last and (param_count.tied or param_count.mtp.total)):
+        count += param_count.embedding
     dense, routed = count.sliced / tp + count.replicated, count.routed / (ep * etp)
     costs = zip(
         memory_bytes(flags, ranks // (tp * pp)), memory_bytes(flags, ranks // (ep * etp * pp)), strict=True
@@ -93,10 +95,12 @@ def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]
     rebuilt = whole_layer - min((_kept(sizes, [layer]) for layer in layers), default=0)
     in_backward = BACKWARD_SHARE * whole_layer + (rebuilt if flags.get("recompute_granularity") else 0)
     if stage == 0 or last:
-        in_backward += census.embedding.total / tp * element_bytes(flags)  # a gradient not yet in its buffer
+        in_backward += (
+            param_count.embedding.total / tp * element_bytes(flags)
+        )  # a gradient not yet in its buffer
     in_loss = 0.0
     if last:
-        modules = census.shape.mtp_num_layers or 0
+        modules = param_count.shape.mtp_num_layers or 0
         kept += modules * _kept_by_mtp(sizes)
         in_loss = (1 + modules) * sizes.head() + sizes.head_scratch()
     return Memory(stage, weights, gradients, optimizer, kept + max(in_loss, in_backward))
@@ -117,4 +121,4 @@ def _kept_by_mtp(sizes: Activations) -> float:
     flags = sizes.flags
     if flags.get("recompute_granularity") == "full" and flags.get("recompute_method") != "block":
         return sizes.residual()
-    return sizes.mtp_input() + sizes.layer(Layer(sizes.census.mtp, linear_attention=False))
+    return sizes.mtp_input() + sizes.layer(Layer(sizes.param_count.mtp, linear_attention=False))

@@ -11,12 +11,12 @@ from megatron.training import global_vars
 from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
-from megatron_patches.plan.census import Census, take_census
+from megatron_patches.hardware import Hardware
+from megatron_patches.megatron_args import layout, recipe
+from megatron_patches.megatron_args.flags import Flags, read_flags
+from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
 from megatron_patches.plan.memory import Memory, estimate_memory
-from megatron_patches.train import layout, recipe
-from megatron_patches.train.flags import Flags, read_flags
-from megatron_patches.train.footprint import GIB, checkpoint_bytes
-from megatron_patches.train.hardware import Hardware
+from megatron_patches.plan.param_count import ParamCount, count_parameters
 from megatron_patches.train.job import build_job, megatron_refusals, start_step
 
 #: The share of a GPU left for CUDA, NCCL, fragmentation, and experts that get more than the mean load.
@@ -38,14 +38,14 @@ class Plan:
     gpu_bytes: float
     #: Megatron's flags on the cluster.
     flags: Flags
-    census: Census
+    param_count: ParamCount
     memory: Memory
     #: What could not be checked here.
     notes: list[str]
 
     @property
     def checkpoint_bytes(self) -> int:
-        return (self.census.backbone + self.census.mtp).total * checkpoint_bytes(self.flags)
+        return (self.param_count.backbone + self.param_count.mtp).total * checkpoint_bytes(self.flags)
 
 
 def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
@@ -53,14 +53,14 @@ def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
     layout.check_values(user)
     config, data, notes = _with_data_if_here(replace(config, megatron=user))
     flags = recipe.assemble(config, user, CLUSTER, data)
-    census = take_census(config, _vocabulary(flags))
+    param_count = count_parameters(config, _vocabulary(flags))
     ahead = replace(config, megatron=layout.from_step(config.megatron, start_step(config, user)))
-    planner = _Planner(ahead, data, census, gpu_memory * GIB)
+    planner = _Planner(ahead, data, param_count, gpu_memory * GIB)
     if problem := planner.problem({}, gpus):
         raise UserError(f"{problem} {planner.advice(gpus)}".strip())
     if unchecked := [name for name, value in user.items() if value and _NEEDS_GPU_LIBRARIES.search(name)]:
         notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
-    return Plan(config, gpus, planner.gpu_bytes, flags, census, planner.memory({}, gpus), notes)
+    return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), notes)
 
 
 def _with_data_if_here(config: Config) -> tuple[Config, Selection, list[str]]:
@@ -89,13 +89,13 @@ class _Planner:
 
     config: Config
     data: Selection
-    census: Census
+    param_count: ParamCount
     gpu_bytes: float
 
     def memory(self, change: Flags, gpus: int) -> Memory:
         flags = recipe.assemble(self.config, self.config.megatron | change, CLUSTER, self.data)
         with megatron_refusals():
-            return estimate_memory(self.census, flags, gpus)
+            return estimate_memory(self.param_count, flags, gpus)
 
     def fits(self, change: Flags, gpus: int) -> bool:
         return self.memory(change, gpus).total <= (1 - HEADROOM) * self.gpu_bytes

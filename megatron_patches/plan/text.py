@@ -2,15 +2,14 @@
 
 import shlex
 
-from megatron_patches.megatron_args import batches
+from megatron_patches.megatron_args import batches, layout
+from megatron_patches.megatron_args.flags import command_line
+from megatron_patches.megatron_args.param_memory import GIB
 from megatron_patches.plan.planner import Plan
-from megatron_patches.train import layout
-from megatron_patches.train.flags import command_line
-from megatron_patches.train.footprint import GIB
 
 
 def describe(plan: Plan) -> str:
-    flags, census, memory = plan.flags, plan.census, plan.memory
+    flags, param_count, memory = plan.flags, plan.param_count, plan.memory
     tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
     replicas, length = plan.gpus // (tp * pp * cp), flags["seq_length"]
     at_once = flags["micro_batch_size"] * replicas
@@ -24,10 +23,10 @@ def describe(plan: Plan) -> str:
     kept = checkpoints_kept(steps, flags.get("save_interval"), flags.get("save_retain_interval"))
     parts = ("weights", "gradients", "optimizer", "activations")
     rows = {
-        "Parameters": f"{_count(census.backbone.total)} total, "
-        f"{_count(census.active(census.backbone))} active, without MTP",
-        "MTP": f"{_count(census.mtp.total)} total, {_count(census.active(census.mtp))} active"
-        if census.mtp.total
+        "Parameters": f"{_count(param_count.backbone.total)} total, "
+        f"{_count(param_count.active(param_count.backbone))} active, without MTP",
+        "MTP": f"{_count(param_count.mtp.total)} total, {_count(param_count.active(param_count.mtp))} active"
+        if param_count.mtp.total
         else "none",
         "Tokens": f"{_count(tokens)}: {sizes} sequences of {length:,}",
         "Layout": f"data {replicas} x tensor {tp} x pipeline {pp} x context {cp}; experts over {ep}",

@@ -1,1 +1,1 @@
-"""Metrics, the run folder, wandb and reports. Nothing here imports torch or Megatron."""
+"""The run folder: its format, its lock and its identity."""

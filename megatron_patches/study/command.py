@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from megatron_patches.balancers import IDBalancer
+from megatron_patches.balancers import DEFAULT_BALANCER
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
 from megatron_patches.data.manifest import MANIFEST_FILE, read_manifest
@@ -18,10 +18,10 @@ from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.data.sources import list_sources
 from megatron_patches.errors import UserError, unknown
-from megatron_patches.pool import Training, train_all
-from megatron_patches.runs.report.comparison import SEED, Comparison
-from megatron_patches.runs.report.page import render_page
-from megatron_patches.runs.report.table import Table
+from megatron_patches.local_runner import Training, train_all
+from megatron_patches.report.comparison import SEED, Comparison
+from megatron_patches.report.page import render_page
+from megatron_patches.report.table import Table
 from megatron_patches.runs.store import FINISHED_FILE, load_run, write_atomically
 from megatron_patches.study import report
 from megatron_patches.study.design import CONTINUED, PRETRAINED_BY, STANDARD, Arms, design
@@ -70,7 +70,7 @@ def _gpus(config: Config) -> list[str]:
 def _refuse_own_settings(config: Config, overrides: list[str]) -> None:
     typed = apply_overrides({}, overrides)
     for name, is_set, instead in (
-        ("balancer", "balancer" in typed or config.schedule or config.balancer != IDBalancer(), "--only"),
+        ("balancer", "balancer" in typed or config.schedule or config.balancer != DEFAULT_BALANCER, "--only"),
         ("run.dir", "dir" in (typed.get("run") or {}), "--out"),
         ("megatron.seed", config.megatron.get("seed") is not None, "--seeds"),
     ):

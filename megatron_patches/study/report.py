@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 from matplotlib.figure import Figure
 
-from megatron_patches.runs.report.comparison import COLOURS
-from megatron_patches.runs.report.plot import save_figure, style_panels
+from megatron_patches.report.comparison import COLOURS
+from megatron_patches.report.plot import save_figure, style_panels
 from megatron_patches.study.design import FROM_SCRATCH
 from megatron_patches.study.results import MEASURES, TARGETS, Results, geometric_mean
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_patches.runs.metrics import Array
+from megatron_patches.metrics.signals import Array
+from megatron_patches.metrics.summary import Summary
 from megatron_patches.runs.store import Run
-from megatron_patches.runs.summary import Summary
 from megatron_patches.study.design import FROM_SCRATCH, ONE_BATCH, RIVALS
 
 #: For each scenario and arm, its finished runs by their seed.

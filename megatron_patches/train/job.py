@@ -15,20 +15,21 @@ from megatron.training import argument_utils
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.config.instantiate_utils import target_allowlist
 
+from megatron_patches.checkpoint import find
 from megatron_patches.compat import upstream
 from megatron_patches.config import Config
 from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
-from megatron_patches.hooks.settings import refuse_unsupported
-from megatron_patches.megatron_args import batches
+from megatron_patches.hardware import Hardware
+from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe
+from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
+from megatron_patches.megatron_args.flags import Flags, command_line, read_flags
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
 from megatron_patches.runs.folder import CHECKPOINTS
-from megatron_patches.train import checkpoints, documents, footprint, layout, recipe, splits
-from megatron_patches.train.flags import Flags, command_line, read_flags
-from megatron_patches.train.hardware import Hardware
+from megatron_patches.train import splits
 
 
 @dataclass
@@ -57,7 +58,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
     layout.check_values(user)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if needs_data:
-        footprint.refuse_if_too_large(user, hardware, ranks)
+        param_memory.refuse_if_too_large(user, hardware, ranks)
     layout.check_layout(layout.from_step(user, start_step(config, user)), ranks)
     data = _select_data(config, user, say, needs_data)
     flags = recipe.assemble(config, user, hardware, data)
@@ -98,10 +99,10 @@ def start_step(config: Config, user: Flags) -> int:
     roots = [Path(config.run.dir, CHECKPOINTS)]
     if user.get("load") and not user.get("finetune"):
         roots += [Path(user["load"]).expanduser() / part for part in (CHECKPOINTS, "")]
-    last = next(filter(None, map(checkpoints.announced, roots)), None)
+    last = next(filter(None, map(find.announced, roots)), None)
     if last is None:
         return 0
-    return (last.parent != roots[0] and user.get("ckpt_step")) or checkpoints.step_of(last)
+    return (last.parent != roots[0] and user.get("ckpt_step")) or find.step_of(last)
 
 
 @contextmanager

@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 from megatron_patches.config import Config
 from megatron_patches.config.reader import canonical
 from megatron_patches.errors import UserError
+from megatron_patches.hardware import choose_hardware
 from megatron_patches.processes import die_with_parent
-from megatron_patches.train.causes import PeerDied, cause_of
-from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+from megatron_patches.train.adapt import adapt_megatron
+from megatron_patches.train.error_messages import PeerDied, cause_of
 from megatron_patches.train.output import Output
-from megatron_patches.train.peers import Peers
+from megatron_patches.train.watchdog import Watchdog
 
 #: How long a failed job waits for wandb to upload, while the other ranks wait for it.
 LAST_UPLOAD_SECONDS = 15
@@ -39,7 +40,7 @@ def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> Non
         session = Session(job, output)
         if job.args.world_size > 1 and job.args.use_gloo_process_groups:
             timeout = timedelta(minutes=job.args.distributed_timeout_minutes)
-            peers = Peers(timeout, lambda rank: _fail(PeerDied(rank), output, session))
+            peers = Watchdog(timeout, lambda rank: _fail(PeerDied(rank), output, session))
         session.run(callbacks())
         if peers is not None:
             peers.leave()

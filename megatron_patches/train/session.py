@@ -13,21 +13,24 @@ from megatron.core.enums import ModelType
 from megatron.training import checkpointing, global_vars, pretrain
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_patches.checkpoint import find, repair, resharding
 from megatron_patches.compat import upstream
 from megatron_patches.data import checks
 from megatron_patches.errors import UserError
-from megatron_patches.hooks import BalancerCallback, resharding, settings
+from megatron_patches.hooks import BalancerCallback
+from megatron_patches.loggers.console import Progress
+from megatron_patches.loggers.run_log import RunLog
+from megatron_patches.loggers.wandb_session import open_wandb
 from megatron_patches.megatron_args import batches
-from megatron_patches.runs.console import Progress
-from megatron_patches.runs.folder import CHECKPOINTS, RunFolder
+from megatron_patches.megatron_args.identity import public_arguments, run_identity
+from megatron_patches.megatron_args.recipe import DATA_CACHE
+from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.runs.store import INFO_FILE, read_info
-from megatron_patches.runs.wandb_session import open_wandb
-from megatron_patches.train import checkpoints, splits
+from megatron_patches.train import splits
 from megatron_patches.train.datasets import Datasets
 from megatron_patches.train.forward import forward_step
 from megatron_patches.train.job import Job
 from megatron_patches.train.output import Output
-from megatron_patches.train.recipe import DATA_CACHE
 
 #: Flags that say how to read `load`. They hold for a run's first job; a resume takes everything.
 _START_FLAGS = ("ckpt_step", "finetune", "no_load_optim", "no_load_rng", "override_ckpt_iteration")
@@ -42,7 +45,6 @@ class Session(Callback):
         self.last_step = batches.total_steps(vars(job.args))
         self.progress = Progress(output.console, self.last_step)
         self.balancing = BalancerCallback(job.config)
-        self.balancing.console = self.progress
         self.is_owner = job.args.rank == job.args.world_size - 1
         self.datasets = Datasets(self.progress.say if self.is_owner else None)
         self.prefixes = splits.local_prefixes(job.run_config.data.dataset)
@@ -71,11 +73,9 @@ class Session(Callback):
             self._check_exit(stop.code)
         if self.is_owner:
             step = global_vars.get_train_state().iteration
-            if self.balancing.folder and self.balancing.folder.finished_step:
+            if self.balancing.log and self.balancing.log.folder.finished_step:
                 self.progress.say(f"Finished at step {step}. See it with: idbal compare {self.path}")
-            elif (saved := checkpoints.announced(self.path / CHECKPOINTS)) is None or (
-                checkpoints.step_of(saved) != step
-            ):
+            elif (saved := find.announced(self.path / CHECKPOINTS)) is None or (find.step_of(saved) != step):
                 self.progress.say(f"Stopped at step {step}, which is not saved.")
             else:
                 self.progress.say(f"Saved and stopped at step {step}. The same command resumes {self.path}.")
@@ -126,10 +126,10 @@ class Session(Callback):
             raise UserError(f"Megatron stopped with status {code or 0}:\n{self.output.last_lines(6)}")
 
     def _refuse_start_at_the_end(self, start: Path) -> None:
-        args, last = self.job.args, checkpoints.announced(start)
+        args, last = self.job.args, find.announced(start)
         if args.pretrained_checkpoint or args.finetune or args.skip_train or args.override_ckpt_iteration:
             return
-        step = args.ckpt_step or (checkpoints.step_of(last) if last else 0)
+        step = args.ckpt_step or (find.step_of(last) if last else 0)
         if step >= self.last_step:
             raise UserError(
                 f"megatron.load is at step {step}, and this run ends at step {self.last_step}. Raise "
@@ -138,7 +138,7 @@ class Session(Callback):
 
     def _claim_folder(self) -> None:
         job, say = self.job, self.progress.say
-        identity, layout = settings.run_identity(job.config, job.args, job.data.fingerprint)
+        identity, layout = run_identity(job.config, job.args, job.data.fingerprint)
         layout["megatron.train_iters"] = self.last_step
         identity["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
         start = job.flags.get("pretrained_checkpoint") or job.flags.get("load")
@@ -148,10 +148,11 @@ class Session(Callback):
             _check_start(Path(start), job.args.ckpt_step, checks.common_tokenizer(self.prefixes))
             self._refuse_start_at_the_end(Path(start))
         resolved = replace(job.config, megatron=job.resolved_flags())
-        folder = self.balancing.folder = RunFolder(resolved.to_tree(), identity, layout, self._content())
+        self.balancing.log = RunLog(resolved, identity, layout, self._content(), self.progress)
+        folder = self.balancing.log.folder
 
-        checkpoint = checkpoints.last_whole(root)
-        step = checkpoints.step_of(checkpoint) if checkpoint else 0
+        checkpoint = find.last_whole(root)
+        step = find.step_of(checkpoint) if checkpoint else 0
         if step > self.last_step:
             raise UserError(
                 f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}."
@@ -167,9 +168,9 @@ class Session(Callback):
             and (root / f"iter_{folder.finished_step:07d}").exists()
         ):
             folder.mark_finished(None)
-        checkpoints.resume_from(root, checkpoint, say)
+        repair.resume_from(root, checkpoint, say)
         if job.args.save_retain_interval:
-            checkpoints.finish_deleting(root, job.args.save_retain_interval)
+            repair.finish_deleting(root, job.args.save_retain_interval)
         if not (self.path / DATA_CACHE / self.datasets.cache_key).exists():  # it is for other data
             shutil.rmtree(self.path / DATA_CACHE, ignore_errors=True)
         if job.data.tokenizer_file:
@@ -182,7 +183,7 @@ class Session(Callback):
             say(f"kernels=auto keeps Megatron's {part}, because of {reason}.")
         self.output.log_to(self.path / "logs" / f"rank{job.args.rank}.log")
         if job.config.wandb.project:
-            self.wandb_run = open_wandb(folder, settings.public_arguments(job.args), say)
+            self.wandb_run = open_wandb(folder, public_arguments(job.args), say)
 
     def _content(self) -> list[str]:
         """The training data's weights and fingerprints. Also names the cache after all data sets."""
@@ -212,8 +213,8 @@ def _check_start(start: Path, step: int | None, tokenizer: str | None) -> None:
             f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."
         )
     if (start.parent / INFO_FILE).exists():
-        source = start / f"iter_{step:07d}" if step else checkpoints.announced(start)
-        if source and (reason := checkpoints.damage(source)):
+        source = start / f"iter_{step:07d}" if step else find.announced(start)
+        if source and (reason := find.damage(source)):
             raise UserError(
                 f"{source} is not a whole checkpoint: {reason}. Set megatron.ckpt_step to another."
             )

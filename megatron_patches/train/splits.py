@@ -10,7 +10,7 @@ from megatron.core.datasets.object_storage_utils import is_object_storage_path
 from megatron_patches.data.indexed import count_sequences
 from megatron_patches.data.manifest import PREFIX
 from megatron_patches.errors import UserError
-from megatron_patches.train.flags import Flags
+from megatron_patches.megatron_args.flags import Flags
 
 _PARTS = ("training", "validation", "testing")
 

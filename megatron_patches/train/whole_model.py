@@ -17,7 +17,7 @@ import torch.distributed as dist
 from megatron_patches.config import Config
 from megatron_patches.config.schema import WandbSettings
 from megatron_patches.errors import UserError
-from megatron_patches.train.hardware import Hardware
+from megatron_patches.hardware import Hardware
 
 # Flags about how a model is spread out, optimized, fed, saved or logged, not about what it computes.
 _EXECUTION = re.compile(
@@ -45,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 def without_layout(config: Config, vocabulary: int) -> Config:
     """The same model, with an embedding of `vocabulary` rows, for one rank and with no data."""
-    from megatron_patches.train.flags import read_flags
+    from megatron_patches.megatron_args.flags import read_flags
 
     flags = {
         name: value for name, value in read_flags(config.megatron).items() if not _EXECUTION.search(name)
@@ -86,8 +86,8 @@ def build_model(config: Config, hardware: Hardware, ranks: int = 1, head: bool =
 
 def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]:
     """The backbone in the run's last whole checkpoint, without its output layer, and the step."""
-    from megatron_patches.hooks.checkpoint import saved_entries
-    from megatron_patches.train import checkpoints
+    from megatron_patches.checkpoint import find
+    from megatron_patches.checkpoint.contents import saved_entries
 
     model = None
 
@@ -96,13 +96,13 @@ def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]
         if model is None:
             model = _build_backbone(config, hardware, saved_entries(checkpoint))
         _load_weights(model, checkpoint)
-        return model.eval(), checkpoints.step_of(checkpoint)
+        return model.eval(), find.step_of(checkpoint)
 
-    return checkpoints.read_last_whole(run, load)
+    return find.read_last_whole(run, load)
 
 
 def _build_backbone(config: Config, hardware: Hardware, saved: dict[str, Any]) -> Any:
-    from megatron_patches.train.footprint import GIB, device_memory, element_bytes
+    from megatron_patches.megatron_args.param_memory import GIB, device_memory, element_bytes
 
     whole = without_layout(config, vocabulary=saved["embedding.word_embeddings.weight"].size[0])
     flags = {name: value for name, value in whole.megatron.items() if not _TRAINING_ONLY.search(name)}

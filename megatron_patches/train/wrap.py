@@ -72,7 +72,8 @@ def _install(config: Config, script: str) -> Any:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from megatron_patches.compat import upstream
-    from megatron_patches.train.hardware import adapt_megatron, choose_hardware
+    from megatron_patches.hardware import choose_hardware
+    from megatron_patches.train.adapt import adapt_megatron
 
     hardware = choose_hardware(config.device)
     adapt_megatron(hardware)

@@ -36,7 +36,8 @@ def idbal(*words):
 
 
 def with_callback(folder, *flags):
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
 
     adapt_megatron(Hardware())
     from megatron_patches.hooks import BalancerCallback
@@ -122,7 +123,8 @@ class WithLinearBias(Tape):
 
 
 def with_adaptive(folder, *flags):
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
 
     adapt_megatron(Hardware())
     from megatron_patches.hooks import BalancerCallback
@@ -161,7 +163,8 @@ def test_sign_under_wrap_is_the_scripts_own_sign_balancing(tmp_path):
 
 
 def unwrapped(*flags):
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
 
     adapt_megatron(Hardware())
     from tests.cluster import pretrain_gpt

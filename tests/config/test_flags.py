@@ -10,8 +10,8 @@ from megatron.training.arguments import add_megatron_arguments
 from megatron_patches.config import load_config
 from megatron_patches.config.reader import apply_overrides, canonical, read_tree
 from megatron_patches.errors import UserError
+from megatron_patches.megatron_args.flags import command_line, read_flags
 from megatron_patches.runs.folder import dump_tree
-from megatron_patches.train.flags import command_line, read_flags
 
 PARSER = add_megatron_arguments(argparse.ArgumentParser(add_help=False, allow_abbrev=False))
 _SAMPLES = {

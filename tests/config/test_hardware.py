@@ -6,9 +6,9 @@ import warnings
 import pytest
 import torch
 
+from megatron_patches import hardware
 from megatron_patches.errors import UserError
-from megatron_patches.train import hardware
-from megatron_patches.train.hardware import Hardware, choose_hardware
+from megatron_patches.hardware import Hardware, choose_hardware
 from tests.support.training import train
 
 

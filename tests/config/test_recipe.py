@@ -7,9 +7,9 @@ import pytest
 from megatron_patches.config import load_config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
-from megatron_patches.train import recipe
-from megatron_patches.train.flags import command_line, read_flags
-from megatron_patches.train.hardware import Hardware
+from megatron_patches.hardware import Hardware
+from megatron_patches.megatron_args import recipe
+from megatron_patches.megatron_args.flags import command_line, read_flags
 
 CPU, GPU = Hardware(), Hardware("H100", transformer_engine=True, apex=True, fla=True)
 DATA = Selection(["/data/tokens"], [], {"vocab_size": 1000, "eod_id": 1}, Path("/data/tokenizer.model"))

@@ -22,14 +22,14 @@ def _plan(name, overrides, gpus, memory):
     from megatron_patches.plan.memory import split_layers
     from megatron_patches.plan.text import describe, describe_flags
 
-    census = made.census
+    param_count = made.param_count
     return {
-        "total": census.backbone.total,
-        "active": census.active(census.backbone),
-        "mtp": census.mtp.total,
+        "total": param_count.backbone.total,
+        "active": param_count.active(param_count.backbone),
+        "mtp": param_count.mtp.total,
         "memory": vars(made.memory),
         "checkpoint": made.checkpoint_bytes,
-        "stages": [[len(chunk) for chunk in stage] for stage in split_layers(census, made.flags)],
+        "stages": [[len(chunk) for chunk in stage] for stage in split_layers(param_count, made.flags)],
         "text": describe(made),
         "flags": describe_flags(made).splitlines()[2:],
         "resident": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,

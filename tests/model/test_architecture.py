@@ -38,7 +38,8 @@ TOLERANCE = 1e-3
 
 
 def _run_ours(overrides):
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
     from megatron_patches.train.whole_model import build_model
 
     adapt_megatron(Hardware())

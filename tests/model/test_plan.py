@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from megatron_patches.config import load_config
-from megatron_patches.train.flags import read_flags
-from megatron_patches.train.footprint import least_state
+from megatron_patches.megatron_args.flags import read_flags
+from megatron_patches.megatron_args.param_memory import least_state
 from tests.model.planning import plan
 from tests.support.training import EP, MICRO, PP, TP, train
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from megatron_patches.runs.metrics import table_fields
+from megatron_patches.metrics.signals import table_fields
 from megatron_patches.runs.store import FORMAT, Table
 
 EXPERTS = 8

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from megatron_patches.balancers import IDBalancer
-from megatron_patches.runs.alarms import Alarms
-from megatron_patches.runs.metrics import TALLIES, Monitor
+from megatron_patches.metrics.alarms import Alarms
+from megatron_patches.metrics.signals import Monitor
+from megatron_patches.tallies import TALLIES
 from tests.support.training import train
 
 LOWER_GAINS = "The bias overshoots. Lower balancer.ki and balancer.kd."
@@ -54,7 +55,7 @@ class Watched:
     def __init__(self, experts, topk, window=1000):
         info = {"is_mtp": [False], "layers": [7], "experts": experts, "topk": topk}
         self.monitor = Monitor(topk, 1, window, Monitor.fresh_memory(np.zeros((1, experts), np.float32)))
-        self.alarms, self.raised, self.maxvio = Alarms(info, "id", ("ki", "kd"), window), [], []
+        self.alarms, self.raised, self.maxvio = Alarms(info, IDBalancer(), window), [], []
 
     def step(self, counts, bias):
         step, tallies = len(self.maxvio) + 1, dict.fromkeys(TALLIES, np.zeros(1, int))

@@ -14,9 +14,9 @@ from hypothesis.extra.numpy import arrays
 
 from megatron_patches.cli import app
 from megatron_patches.errors import UserError
-from megatron_patches.runs.compare import compare_runs
-from megatron_patches.runs.report.comparison import COLOURS, Comparison
-from megatron_patches.runs.report.thinning import bucket_means, kept_indices
+from megatron_patches.metrics.thinning import bucket_means, kept_indices
+from megatron_patches.report.command import compare_runs
+from megatron_patches.report.comparison import COLOURS, Comparison
 from tests.runs.made_up import write_run
 
 

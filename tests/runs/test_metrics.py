@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_patches import load_run
-from megatron_patches.runs.metrics import ROUTER_SIGNALS, TALLIES, Monitor, sampling_floor
+from megatron_patches.metrics.signals import ROUTER_SIGNALS, Monitor, sampling_floor
+from megatron_patches.tallies import TALLIES
 from tests.support.training import EP, train
 
 STEPS, ROUTERS, EXPERTS, TOPK, WINDOW = 4, 5, 128, 3, 2

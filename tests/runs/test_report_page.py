@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 
-from megatron_patches.runs.compare import compare_runs
-from megatron_patches.runs.report.comparison import COLOURS
+from megatron_patches.report.command import compare_runs
+from megatron_patches.report.comparison import COLOURS
 from tests.runs.made_up import write_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")

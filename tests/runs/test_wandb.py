@@ -14,8 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megatron_patches import load_run
 from megatron_patches.config import load_config
-from megatron_patches.runs import dashboards
-from megatron_patches.runs.metrics import ROUTER_SIGNALS
+from megatron_patches.loggers import dashboards
+from megatron_patches.metrics.signals import ROUTER_SIGNALS
 from tests.runs.made_up import write_run
 from tests.runs.wandb_file import offline_runs
 from tests.runs.wandb_server import Server

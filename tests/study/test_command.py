@@ -10,10 +10,10 @@ from megatron_patches import load_run
 from megatron_patches.config import load_config
 from megatron_patches.data.builtin import builtin_files
 from megatron_patches.errors import UserError
-from megatron_patches.pool import Training, train_all
+from megatron_patches.local_runner import Training, train_all
+from megatron_patches.megatron_args.flags import read_flags
 from megatron_patches.study import run_study
 from megatron_patches.study.design import design
-from megatron_patches.train.flags import read_flags
 from tests.training.nano import NANO
 
 

@@ -30,9 +30,9 @@ for part in (
     "config",
     "data.selection",
     "data.builtin",
-    "runs.console",
-    "runs.dashboards",
-    "train.checkpoints",
+    "loggers.console",
+    "loggers.dashboards",
+    "checkpoint.find",
 ):
     importlib.import_module(f"megatron_patches.{part}")
 gc.freeze()

@@ -5,13 +5,15 @@ import os
 
 import numpy as np
 
+from megatron_patches.balancers import IDBalancer
 from megatron_patches.config import build_config
-from megatron_patches.runs.alarms import Alarms
-from megatron_patches.runs.console import Progress
+from megatron_patches.loggers.console import Progress
+from megatron_patches.loggers.recorder import Recorder
+from megatron_patches.metrics.alarms import Alarms
+from megatron_patches.metrics.signals import Monitor, table_fields
 from megatron_patches.runs.folder import RunFolder
-from megatron_patches.runs.metrics import TALLIES, Monitor, table_fields
-from megatron_patches.runs.recorder import Recorder
 from megatron_patches.runs.store import Table
+from megatron_patches.tallies import TALLIES
 
 ROUTERS, EXPERTS = 29, 768
 
@@ -29,7 +31,7 @@ def recorder_after(path, steps):
     table.append({"step": steps, "tokens": 0, "assignments": 0, "skipped": False})
     routers = {"is_mtp": [False] * 28 + [True], "layers": [*range(1, 29), 1], "experts": EXPERTS, "topk": 10}
     monitor = Monitor(10, 8, 1000, Monitor.fresh_memory(np.zeros((ROUTERS, EXPERTS), np.float32)))
-    alarms = Alarms(routers, "id", ("ki", "kd"), 1000)
+    alarms = Alarms(routers, IDBalancer(), 1000)
     return Recorder(folder, routers, steps, monitor, alarms, [Progress(io.StringIO(), 10**6)])
 
 

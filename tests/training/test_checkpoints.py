@@ -46,7 +46,8 @@ class Loaded:
 
 def stock_megatron(*flags, callbacks=0):
     """Megatron's own model, routers and checkpoints; only adapted to the CPU."""
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
 
     adapt_megatron(Hardware())
     from megatron.core import dist_checkpointing

@@ -97,7 +97,7 @@ def settings_that_define_a_run():
 
     from megatron.training.arguments import add_megatron_arguments
 
-    from megatron_patches.hooks.settings import run_identity
+    from megatron_patches.megatron_args.identity import run_identity
 
     names = {*vars(add_megatron_arguments(argparse.ArgumentParser()).parse_args([])), "world_size"}
     args = argparse.Namespace(**dict.fromkeys(names, 1), wandb_api_key="secret")

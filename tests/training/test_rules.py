@@ -122,7 +122,7 @@ def test_balancing_costs_one_all_reduce_a_step(watched, balancer):
     for rank in watched(balancer)[3]:
         for step in range(1, STEPS + 1):
             calls = rank["reductions"][step]
-            assert [name for file, name in calls if "megatron_patches" in file] == ["end_step"]
+            assert [name for file, name in calls if "megatron_patches" in file] == ["_all_reduce"]
             assert not [name for _, name in calls if re.search("expert_bias|qb_|quantile", name)]
 
 

@@ -1,0 +1,1 @@
+"""Find, check, repair and read Megatron's checkpoints."""

@@ -1,0 +1,1 @@
+"""Write each step to the run folder, the console, wandb and TensorBoard."""

@@ -1,0 +1,27 @@
+"""Adapt Megatron to what this machine lacks."""
+
+import sys
+
+from megatron_patches.compat import no_gpu, no_te, upstream
+from megatron_patches.compat.patch import require_supported_megatron
+from megatron_patches.hardware import Hardware
+
+
+def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
+    """Import Megatron, and apply the patches that this machine needs."""
+    if not hardware.gpu:
+        # Megatron uses these whenever they import, and they only work on a GPU.
+        for library in ("transformer_engine", "apex", "amp_C", "fla"):
+            sys.modules.setdefault(library, None)  # type: ignore[arg-type]
+    require_supported_megatron()
+    if not hardware.gpu:
+        no_gpu.run_without_gpu(device)
+    from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER
+
+    from megatron_patches.model.norm import RMSNorm
+
+    no_te.run_without_te(RMSNorm)
+    upstream.skip_compiling_prebuilt_helpers()
+    if USING_PYTORCH_OPTIMIZER:
+        no_te.run_on_torch_adam()
+    no_te.supply_delta_net_operators(hardware.fla)
