@@ -34,7 +34,7 @@ test-slurm: dev
 	$(BIN)/pytest -m slurm
 
 soak: dev
-	$(BIN)/python scripts/soak.py
+	$(BIN)/python -m tests.soak
 
 lint: dev
 	$(BIN)/ruff check .

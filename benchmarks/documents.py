@@ -3,41 +3,46 @@
 python -m benchmarks.documents
 """
 
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
-import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tests.support.corpus import EOD, MASKING, PAD, PADS, write_corpus
-from tests.support.training import train
+from megatron_patches import load_run
+from megatron_patches.data.indexed import IndexedWriter
 
 ROUNDS, STEPS = 3, 20
-SETTINGS = {"plain": (), "masking": (MASKING,), "pad token": (PADS,)}
-
-
-class StepTimes:
-    def on_train_start(self, context: Any) -> None:
-        self.result: list[float] = []
-
-    def on_train_step_start(self, context: Any) -> None:
-        self.began = time.process_time()
-
-    def on_train_step_end(self, context: Any) -> None:
-        self.result.append(time.process_time() - self.began)
+VOCABULARY, PAD, EOD = 1024, 1022, 1023
+SETTINGS = {
+    "plain": (),
+    "masking": ("dataloader_inter_document_masking=true",),
+    "pad token": (f"null_tokenizer_pad_id={PAD}",),
+}
 
 
 def step_seconds(length: int, flags: tuple[str, ...]) -> list[float]:
     chance = np.random.default_rng(0)
-    lengths = chance.integers(1, 2 * length, 200_000 // length)
-    documents = [[*chance.integers(1, PAD, n - 1), EOD] for n in lengths]
+    ends = chance.integers(1, 2 * length, 200_000 // length).cumsum()
+    tokens = chance.integers(1, PAD, ends[-1])
+    tokens[ends - 1] = EOD
     with tempfile.TemporaryDirectory() as folder:
-        data = write_corpus(Path(folder, "tokens"), documents)
-        run = (f"megatron.train_iters={STEPS}", "megatron.eval_iters=0", "megatron.padded_vocab_size=1024")
-        outcome = train(Path(folder, "run"), *data, *run, *flags, config="tiny", probe=StepTimes())
-    return list(outcome.ok().results[0][2:])
+        writer = IndexedWriter(Path(folder, "data"), VOCABULARY)
+        writer.add(tokens, ends)
+        writer.finish()
+        flags += (
+            f"train_iters={STEPS}",
+            "eval_iters=0",
+            "tokenizer_type=NullTokenizer",
+            f"vocab_size={VOCABULARY}",
+        )
+        command = [sys.executable, "-m", "megatron_patches", "train", "tiny", "device=cpu"]
+        command += [f"data={folder}/data", f"run.dir={folder}/run", *(f"megatron.{flag}" for flag in flags)]
+        subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
+        return load_run(f"{folder}/run").step_seconds[2:].tolist()
 
 
 def main() -> None:

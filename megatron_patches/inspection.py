@@ -146,8 +146,8 @@ def _batches(windows: list[Window]) -> Iterator[list[Window]]:
 
 def _boundaries(batch: list[Window], settings: dict[str, Any]) -> dict[str, Any]:
     """The model's arguments that restart positions and keep documents apart, as far as the run did."""
-    from megatron_patches.model.documents import find_documents
-    from megatron_patches.train.documents import MASKING, RESETTING
+    from megatron_patches.compat.document_bounds import find_documents
+    from megatron_patches.megatron_args.documents import MASKING, RESETTING
 
     masks, resets = (
         any(settings.get(f"megatron.{flag}") for flag in flags) for flags in (MASKING, RESETTING)

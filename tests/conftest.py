@@ -1,7 +1,11 @@
+import functools
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
+
+from tests.training.nano import train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -14,3 +18,21 @@ os.environ.pop("WANDB_API_KEY", None)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not os.environ.get("IDBAL_TEST_GPU"):
         pytest.skip("runs in scripts/gpu_check.py")
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """`shared(*overrides, ranks=1)`: the folder of a run that is trained once. Copy it to change it."""
+
+    @functools.cache
+    def run(*overrides, ranks=1):
+        folder = tmp_path_factory.mktemp("shared") / "run"
+        train(folder, *overrides, ranks=ranks).ok()
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda folder, name="run": shutil.copytree(folder, tmp_path / name)

@@ -6,24 +6,24 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_patches.compat.document_bounds import Documents, as_one_row, as_rows
 from megatron_patches.compat.patch import around
 
 _ATTENTION = ("self", "query", "key", "value", "attention_mask", "attn_mask_type", "attention_bias")
 
 
 @functools.cache
-def keep_documents_apart() -> None:
+def keep_documents_apart(causal_attention: Callable[..., Tensor]) -> None:
+    """Apply the four patches below. `causal_attention` serves where Transformer Engine's cannot."""
     shift_mtp_inputs_within_documents()
     keep_mtp_targets_within_documents()
     mask_local_attention()
-    pack_te_attention()
+    pack_te_attention(causal_attention)
 
 
 def shift_mtp_inputs_within_documents() -> None:
     """MTP shifts the tokens left. Megatron stops that at the boundaries only in THD's layout."""
     from megatron.core.transformer import multi_token_prediction
-
-    from megatron_patches.model.documents import Documents
 
     @around(
         multi_token_prediction, "roll_tensor", "tensor", "shifts", "dims", "cp_group", "packed_seq_params"
@@ -46,8 +46,6 @@ def keep_mtp_targets_within_documents() -> None:
     """
     from megatron.core.models.gpt import gpt_model
 
-    from megatron_patches.model.documents import Documents
-
     @around(gpt_model, "process_mtp_loss", "hidden_states", "labels", "loss_mask")
     def loss(original: Callable[..., Any], **kwargs: Any) -> Any:
         if isinstance(documents := kwargs["packed_seq_params"], Documents):
@@ -61,8 +59,6 @@ def mask_local_attention() -> None:
     """Megatron's attention without Transformer Engine takes a dense mask, and no `packed_seq_params`."""
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
-    from megatron_patches.model.documents import Documents
-
     @around(DotProductAttention, "forward", *_ATTENTION, "packed_seq_params")
     def masked(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not isinstance(documents := kwargs.get("packed_seq_params"), Documents):
@@ -72,16 +68,13 @@ def mask_local_attention() -> None:
         return original(*args[:4], hidden_BSS[:, None], **kwargs | {"packed_seq_params": None})
 
 
-def pack_te_attention() -> None:
+def pack_te_attention(causal_attention: Callable[..., Tensor]) -> None:
     """Transformer Engine knows documents only as THD, and splits each one between context-parallel ranks.
 
     So the rows are joined around its call, and under context parallelism torch's attention runs instead.
     """
     from megatron.core.extensions import transformer_engine
     from megatron.core.packed_seq_params import PackedSeqParams
-
-    from megatron_patches.model.attention import causal_attention
-    from megatron_patches.model.documents import Documents, as_one_row, as_rows
 
     if not transformer_engine.HAVE_TE:
         return

@@ -1,13 +1,14 @@
 """Honour Megatron's flags for document boundaries and pads, or refuse them by name."""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from megatron.training import checkpointing
 
 from megatron_patches.compat import documents as patches
 from megatron_patches.errors import UserError
-from megatron_patches.train.flags import Flags, with_defaults
+from megatron_patches.megatron_args.flags import Flags, with_defaults
 
 #: Documents end where the data's index says, or at each end-of-document token.
 MASKING = ("dataloader_inter_document_masking", "reset_attention_mask")
@@ -42,11 +43,11 @@ def checked(flags: Flags, architecture: str) -> Flags:
     return flags
 
 
-def apply_patches(args: Namespace) -> None:
+def apply_patches(args: Namespace, causal_attention: Callable[..., Any]) -> None:
     if any(_given(args, *RESETTING)) and _is_rotary(args):
         patches.rotate_by_position_ids()
     if any(_given(args, *MASKING)):
-        patches.keep_documents_apart()
+        patches.keep_documents_apart(causal_attention)
 
 
 def _is_rotary(args: Namespace) -> bool:

@@ -11,9 +11,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
+from megatron_patches.compat.document_bounds import Documents, as_one_row, as_rows
 from megatron_patches.kernels import delta_rule
 from megatron_patches.kernels.attention import attend, attend_within_documents
-from megatron_patches.model.documents import Documents, as_one_row, as_rows
 
 
 class CausalAttention(nn.Module):

@@ -11,7 +11,7 @@ from megatron.training import get_args, get_run_config
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
-from megatron_patches.model.documents import find_documents, to_device
+from megatron_patches.compat.document_bounds import find_documents, to_device
 from megatron_patches.train.masked_dataset import every_rank_reads
 
 _KEYS = ("tokens", "labels", "loss_mask", "position_ids", "attention_mask")

@@ -25,6 +25,7 @@ from megatron_patches.hardware import Hardware
 from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe
 from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
 from megatron_patches.megatron_args.flags import Flags, command_line, read_flags
+from megatron_patches.model.attention import causal_attention
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
@@ -82,7 +83,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         args = parse_and_validate_args()
         refuse_unsupported(args, config.balancer)
         _check_skipped_steps(args)
-        documents.apply_patches(args)
+        documents.apply_patches(args, causal_attention)
         model, fallbacks = _model_config(config, args)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)

@@ -17,10 +17,10 @@ from megatron_patches.config import build_config, load_config
 from megatron_patches.config.schema import config_for_script
 from megatron_patches.errors import UserError
 from megatron_patches.export import export_run
+from tests.support import oracles
 from tests.support.own_rule import HalfID, ScoreDrift
 from tests.support.routing import Tape, logits
 from tests.support.training import EP, PP, TP
-from tests.training import oracles
 from tests.training.nano import train, trained
 
 RULE = "balancer=tests.support.own_rule.ScoreDrift"

@@ -19,9 +19,9 @@ from megatron_patches.errors import UserError
 from megatron_patches.export import description, export_run
 from megatron_patches.export.checkpoint import Checkpoint
 from tests.export.support import SETTINGS, assert_computes, exported, load, saved_weights
-from tests.model.test_inspection import Pause, fingerprint, wait_for
+from tests.support import oracles
 from tests.support.ranks import on_ranks
-from tests.training import oracles
+from tests.test_inspection import Pause, fingerprint, wait_for
 from tests.training.nano import start, train
 
 LAST = "checkpoints/iter_0000002"

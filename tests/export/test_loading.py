@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
+from tests.balancing.test_cases import Preset, forced
 from tests.export.support import TOKENS, assert_computes, exported, gates, load, saved_weights
-from tests.training.test_cases import Preset, forced
 
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
 

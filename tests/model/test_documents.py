@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from megatron_patches.config import load_config
-from tests.model.planning import plan
-from tests.model.test_inspection import _inspect, columns
+from tests.plan.planning import plan
 from tests.support.corpus import EOD, MASKING, PAD, PADS, STOCK, write_corpus
 from tests.support.ranks import on_ranks
+from tests.test_inspection import _inspect, columns
 from tests.training.nano import NANO, train
 
 LENGTHS = [5, 1, 40, 2, 16]
 
 
 def _packed_and_alone():
-    from megatron_patches.train.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware, adapt_megatron
     from megatron_patches.train.whole_model import build_model
 
     adapt_megatron(Hardware())

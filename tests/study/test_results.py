@@ -9,7 +9,7 @@ from megatron_patches import load_run
 from megatron_patches.runs.store import Table
 from megatron_patches.study import report
 from megatron_patches.study.results import Results, measure
-from tests.runs.made_up import write_run
+from tests.report.made_up import write_run
 
 
 def made_up(folder, backbone, loss=3.0, **signals):

@@ -6,8 +6,8 @@ import functools
 import numpy as np
 import torch
 
+from tests.support import oracles
 from tests.support.training import routers
-from tests.training import oracles
 
 
 class Tape:

@@ -13,9 +13,9 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from megatron_patches import load_run
 from megatron_patches.train import sample_order
+from tests.support import oracles
 from tests.support.documents import PLAIN, Batches, assert_even, data, numbered, stock_data_set
 from tests.support.training import EP, PP, TP
-from tests.training import oracles
 from tests.training.nano import train, trained
 
 NO_VALIDATION = ("megatron.split=100,0,0", "megatron.eval_iters=0")

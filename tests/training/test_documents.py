@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.corpus import EOD, MASKING, PAD, PADS, STOCK, random_documents, write_corpus
 from tests.support.routing import Tape, as_array, logits
 from tests.support.training import CP, EP, PP, TP
-from tests.training import oracles
 from tests.training.nano import train, trained
 from tests.training.test_layouts import DEEP, FULL, INTERLEAVED, SELECTIVE, SHORT
 

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.training import PP, routers
-from tests.training import oracles
 from tests.training.nano import NANO, start, train
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.training import CP, EP, PP, TP, routers
-from tests.training import oracles
 from tests.training.nano import train
 
 INTERLEAVED = (PP, "megatron.num_layers_per_virtual_pipeline_stage=1")

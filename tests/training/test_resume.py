@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.training import CP, EP, PP, TP
-from tests.training import oracles
 from tests.training.nano import train, trained
 
 SHARDED = "megatron.use_distributed_optimizer=true"

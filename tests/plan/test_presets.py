@@ -7,7 +7,7 @@ import pytest
 
 from megatron_patches.config import load_config
 from megatron_patches.config.reader import presets
-from tests.model.planning import plan
+from tests.plan.planning import plan
 from tests.support.training import train, trained
 
 # Billions, without MTP. The paper prints Medium and Large; its Small is 0.085B below its own sizes.

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from megatron_patches import load_run
-from tests.cluster.stock_models import MIXTRAL
+from tests.hooks.stock_models import MIXTRAL
+from tests.support import oracles
 from tests.support.ranks import on_ranks
 from tests.support.training import as_callback, routers, train, trained
-from tests.training import nano, oracles
+from tests.training import nano
 
 SIGMOID = ["--moe-router-score-function", "sigmoid", "--moe-aux-loss-coeff", "0"]
 QUANTILE = [*SIGMOID, "--moe-router-load-balancing-type", "quantile_balancing"]
@@ -53,7 +54,7 @@ def stock_megatron(*flags, callbacks=0):
     from megatron.core import dist_checkpointing
 
     from megatron_patches.hooks import BalancerCallback
-    from tests.cluster import pretrain_gpt
+    from tests.hooks import pretrain_gpt
 
     sys.argv[1:], probe, load = (
         [*MIXTRAL, "--eval-iters", "0", *map(str, flags)],

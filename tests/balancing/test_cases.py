@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.training import CP, PP, TP, routers, train
-from tests.training import oracles
 
 F, G = [0, 0, 0, 0, 0, 1, 2, 3], [0, 0, 0, 0, 0, 0, 1, 2]
 PAD, LOGIT = -1, 4.0

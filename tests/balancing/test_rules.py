@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.training import EP, MICRO, routers, train
-from tests.training import oracles
 
 TOP_K, STEPS, BINS = 3, 4, 20_000
 

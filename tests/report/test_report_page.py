@@ -7,7 +7,7 @@ import pytest
 
 from megatron_patches.report.command import compare_runs
 from megatron_patches.report.comparison import COLOURS
-from tests.runs.made_up import write_run
+from tests.report.made_up import write_run
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")

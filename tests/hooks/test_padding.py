@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from megatron_patches import load_run
-from tests.cluster.stock_models import MIXTRAL, TOP_K
-from tests.cluster.test_drop_in import idbal
+from tests.hooks.stock_models import MIXTRAL, TOP_K
+from tests.hooks.test_drop_in import idbal
 from tests.support.ranks import on_ranks
 
 SCRIPT, REAL, SEQUENCES = str(Path(__file__).with_name("padded_gpt.py")), 11, 8

@@ -17,7 +17,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.metrics.thinning import bucket_means, kept_indices
 from megatron_patches.report.command import compare_runs
 from megatron_patches.report.comparison import COLOURS, Comparison
-from tests.runs.made_up import write_run
+from tests.report.made_up import write_run
 
 
 def ramp(steps, scale=1.0):

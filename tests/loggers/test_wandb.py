@@ -16,9 +16,9 @@ from megatron_patches import load_run
 from megatron_patches.config import load_config
 from megatron_patches.loggers import dashboards
 from megatron_patches.metrics.signals import ROUTER_SIGNALS
-from tests.runs.made_up import write_run
-from tests.runs.wandb_file import offline_runs
-from tests.runs.wandb_server import Server
+from tests.loggers.wandb_file import offline_runs
+from tests.loggers.wandb_server import Server
+from tests.report.made_up import write_run
 from tests.support.training import train
 
 KEY = "0123456789abcdef" * 2 + "fedcba98"

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.growth import open_folder, record, recorder_after
 from megatron_patches import load_run
 from megatron_patches.config import build_config
 from megatron_patches.errors import UserError
 from megatron_patches.runs.store import Table
 from tests.support.ranks import on_ranks
-from tests.training.long_run import open_folder, record, recorder_after
 
 FIELDS = [["step", "<i8", []], ["value", "<f4", [3]]]
 

@@ -1,13 +1,12 @@
 """Kill a training run at random moments, resume it each time, and compare it with an unbroken run.
 
-python scripts/soak.py [--kills 50] [--seed 0]
+python -m tests.soak [--kills 50] [--seed 0]
 """
 
 import argparse
 import os
 import random
 import signal
-import sys
 import tempfile
 import time
 import warnings
@@ -15,13 +14,10 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-os.environ.update(OMP_NUM_THREADS="1", PYTHONPATH=sys.path[0])
-
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.ranks import Ranks
 from tests.support.training import EP
-from tests.training import oracles
 from tests.training.nano import start, train
 
 SETTINGS = (
@@ -100,6 +96,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.kills < 2:
         parser.error("--kills must be at least 2")
+    os.environ["OMP_NUM_THREADS"] = "1"
     rng = random.Random(args.seed)
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with tempfile.TemporaryDirectory() as scratch:

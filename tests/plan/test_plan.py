@@ -10,7 +10,7 @@ import pytest
 from megatron_patches.config import load_config
 from megatron_patches.megatron_args.flags import read_flags
 from megatron_patches.megatron_args.param_memory import least_state
-from tests.model.planning import plan
+from tests.plan.planning import plan
 from tests.support.training import EP, MICRO, PP, TP, train
 
 # Wide enough that tensors, not a checkpoint's index, make up its size.

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from megatron_patches import load_run
+from tests.support import oracles
 from tests.support.routing import Tape, assert_adaptive_replays
 from tests.support.training import EP, PP, routers
-from tests.training import oracles
 from tests.training.nano import NANO, train, trained
 
 ADAPTIVE = ("balancer=adaptive", "megatron.lr=1e-2")

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from megatron_patches import load_run
 from megatron_patches.errors import UserError
 from megatron_patches.train.wrap import split_words
-from tests.cluster.stock_models import DEEPSEEK, MIXTRAL, SCRIPT, TOKENS_A_STEP, TOP_K
+from tests.hooks.stock_models import DEEPSEEK, MIXTRAL, SCRIPT, TOKENS_A_STEP, TOP_K
 from tests.support.ranks import on_ranks
 from tests.support.routing import Tape, assert_adaptive_replays
 from tests.support.training import as_callback
@@ -41,7 +41,7 @@ def with_callback(folder, *flags):
 
     adapt_megatron(Hardware())
     from megatron_patches.hooks import BalancerCallback
-    from tests.cluster import pretrain_gpt
+    from tests.hooks import pretrain_gpt
 
     sys.argv[1:] = flags
     pretrain_gpt.main([BalancerCallback({"ki": GAIN, "kd": GAIN}, run_dir=folder, loads_every=1)])
@@ -128,7 +128,7 @@ def with_adaptive(folder, *flags):
 
     adapt_megatron(Hardware())
     from megatron_patches.hooks import BalancerCallback
-    from tests.cluster import pretrain_gpt
+    from tests.hooks import pretrain_gpt
 
     sys.argv[1:], tape = flags, WithLinearBias()
     pretrain_gpt.main([BalancerCallback("adaptive", run_dir=folder, loads_every=1), as_callback(tape)])
@@ -167,7 +167,7 @@ def unwrapped(*flags):
     from megatron_patches.train.adapt import adapt_megatron
 
     adapt_megatron(Hardware())
-    from tests.cluster import pretrain_gpt
+    from tests.hooks import pretrain_gpt
 
     sys.argv[1:] = flags
     pretrain_gpt.main()

@@ -10,7 +10,7 @@ import pytest
 from megatron_patches import load_run
 from megatron_patches.loggers.console import Progress
 from megatron_patches.metrics.alarms import Alarm
-from tests.runs.made_up import write_run
+from tests.report.made_up import write_run
 from tests.support.ranks import on_ranks
 from tests.support.training import MICRO, train
 

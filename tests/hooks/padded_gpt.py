@@ -12,7 +12,7 @@ from megatron.training import get_run_config
 from megatron.training.datasets.providers import build_gpt_datasets
 from megatron.training.losses import build_loss_func
 
-from tests.cluster import pretrain_gpt
+from tests.hooks import pretrain_gpt
 
 
 def forward_step(batches, model):
