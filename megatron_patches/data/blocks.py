@@ -1,5 +1,6 @@
 """A block is a stretch of one input, cheap to cut and to send. A worker turns it into texts."""
 
+import io
 import json
 from codecs import BOM_UTF8
 from collections.abc import Callable, Sequence
@@ -43,13 +44,13 @@ class Lines(msgspec.Struct, tag=True):
     def texts(self, bad: list[BadRecord]) -> list[str]:
         texts: list[str] = []
         decode = _field_decoder(self.field)
-        for number, line in enumerate(self.data.split(b"\n"), self.first):
+        for number, line in enumerate(io.BytesIO(self.data), self.first):
             try:
                 texts.append(decode(line).text or "")
             except (ValueError, RecursionError, msgspec.DecodeError):
                 try:
                     if line.removeprefix(BOM_UTF8).strip():
-                        texts.append(_parse_line(line, self.field))
+                        texts.append(_parse_line(line.rstrip(), self.field))
                 except ValueError as problem:
                     bad.append(BadRecord(self.file, f"{self.unit} {number}", str(problem)))
         return texts

@@ -12,6 +12,8 @@ from megatron_patches.data.pieces import find_cut, pieces
 from megatron_patches.data.tokenizer import HUGGING_FACE_FILE, Tokenizer
 from megatron_patches.errors import UserError
 
+#: Bounds a library's memory. Beside the fast encoder, smaller pieces leave less text to the slow one.
+PIECE_CHARS = 1 << 16
 #: How much of each batch is also encoded by `tokenizers`, and how much of one document at most.
 CHECKED_CHARS, CHECKED_CHARS_A_DOCUMENT = 1 << 13, 1 << 11
 
@@ -80,7 +82,7 @@ class Encoder:
 
     def _encode_one(self, text: str) -> tuple[NDArray[np.uint32], int]:
         parts, lost = [], 0
-        for piece, context in pieces(self._quick_ids, text):
+        for piece, context in pieces(self._quick_ids, text, PIECE_CHARS // 8 if self.fast else PIECE_CHARS):
             if self.fast and not len(self.fast.distrusted(data := piece.encode())):
                 ids, own_lost = _fast_ids(self.fast, data), 0
             else:

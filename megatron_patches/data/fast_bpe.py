@@ -75,7 +75,7 @@ class FastBPE:
             np.flatnonzero(array == byte) for byte in self._missing_bytes if byte < 128 and byte in data
         ]
         if not data.isascii():
-            points = np.frombuffer(data.translate(None, _ASCII).decode().encode("utf-32-le"), "<u4")
+            points = np.frombuffer(_without_ascii(data).encode("utf-32-le"), "<u4")
             trust = self._trust.take(points)
             if not trust.all():
                 self._judge("".join(map(chr, np.unique(points[trust == _UNSEEN]).tolist())))
@@ -110,6 +110,13 @@ class FastBPE:
                 trusted = decompose(marks) == unicodedata.normalize("NFD", marks)
                 trusted &= ord(char) not in _OLD_SCRIPTS
             self._trust[ord(char)] = _TRUSTED if trusted else _DISTRUSTED
+
+
+def _without_ascii(data: bytes) -> str:
+    """Drops eight bytes at a time first, which is several times faster on mostly English text."""
+    words = np.frombuffer(data, np.uint64, len(data) // 8)
+    mixed = words[words & np.uint64(0x8080808080808080) != 0].tobytes() + data[words.nbytes :]
+    return mixed.translate(None, _ASCII).decode()
 
 
 def _require(condition: object) -> None:

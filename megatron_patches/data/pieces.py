@@ -11,7 +11,6 @@ from itertools import islice
 
 Encode = Callable[[str], list[int]]
 
-PIECE_CHARS = 1 << 16
 CONTEXT_CHARS = 128
 #: The contexts that a cut is tried with are this much longer. In a run such as "ababab", where a token
 #: starts depends on where the run does, and one of these shifts it by one period.
@@ -32,10 +31,10 @@ def find_cut(encode: Encode, text: str, start: int) -> int | None:
     return None
 
 
-def pieces(encode: Encode, text: str) -> Iterator[tuple[str, int]]:
-    """Each piece with its context before it, and the length of that context."""
+def pieces(encode: Encode, text: str, chars: int) -> Iterator[tuple[str, int]]:
+    """Each piece of about `chars` characters with its context before it, and the length of that context."""
     start = context = 0
-    for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 2, PIECE_CHARS):
+    for near in range(chars, len(text) - chars // 2, chars):
         if near > start and (cut := find_cut(encode, text, near)):
             yield text[start - context : cut], context
             start, context = cut, CONTEXT_CHARS

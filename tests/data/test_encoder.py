@@ -126,7 +126,7 @@ def test_a_mismatch_makes_the_job_start_again_with_tokenizers(tmp_path, texts, s
     "kind", ["qwen", "llama3", "prefix space", "smollm", "unigram", "llama2", "sentencepiece"]
 )
 def test_long_documents_give_the_ids_of_the_whole(tmp_path, texts, kind, small_chunks, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARS", 1500)
+    monkeypatch.setattr("megatron_patches.data.encoder.PIECE_CHARS", 2400)
     chance, plain = random.Random(0), MIXED.replace("\r", "")
     books = [
         "\n\n".join(texts[:40]),
@@ -152,9 +152,9 @@ def test_long_documents_give_the_ids_of_the_whole(tmp_path, texts, kind, small_c
 @pytest.mark.parametrize("unit", ["two words ", "专家很多没有空格"])
 def test_a_tokenizer_is_never_given_a_long_document_at_once(prepared, unit):
     encode, text = load_tokenizer(str(prepared)).encode, unit * (500_000 // len(unit))
-    found = list(pieces.pieces(encode, text))
+    found = list(pieces.pieces(encode, text, 50_000))
     assert "".join(piece[context:] for piece, context in found) == text
-    assert max(len(piece) for piece, _ in found) < 120_000
+    assert max(len(piece) for piece, _ in found) < 80_000
 
 
 @pytest.mark.parametrize("kind", ["user-defined", "added", "ordinary", "unigram", "word level"])
