@@ -3,6 +3,7 @@
 import json
 import random
 import unicodedata
+from itertools import product
 
 import numpy as np
 import pytest
@@ -216,3 +217,17 @@ def test_an_added_token_that_is_not_special_is_matched(run, tmp_path, texts):
     tokenizer.add_tokens([AddedToken("<tool>")])
     out = run({"a.jsonl": json.dumps({"text": "<tool>"})}, saved(tokenizer, tmp_path))
     assert rows(out) == [[tokenizer.token_to_id("<tool>"), tokenizer.token_to_id(END)]]
+
+
+def test_merges_that_make_the_same_token_keep_their_order(tmp_path):
+    """A tokenizer that was converted from tiktoken, as Llama 3's, lists every way to make each token."""
+    words = ["".join(letters) for length in range(1, 8) for letters in product("ab", repeat=length)]
+    for seed in range(5):
+        chance = random.Random(seed)
+        made = chance.sample(words[2:30], 14)
+        ids = {token: i for i, token in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), *made, END])}
+        ways = [(token[:i], token[i:]) for token in made for i in range(len(token) - 1, 0, -1)]
+        reference = tokenizers.Tokenizer(models.BPE(ids, [way for way in ways if ids.keys() >= set(way)]))
+        reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        fast = Encoder(load_tokenizer(saved(reference, tmp_path))).fast
+        assert [fast.encode(word.encode()).tolist() for word in words] == expected_ids(reference, words)
