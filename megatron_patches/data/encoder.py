@@ -88,6 +88,8 @@ class Encoder:
             else:
                 listed, own_lost = self.tokenizer.encode_counting_loss(piece)
                 ids = np.array(listed, np.uint32)
+                if own_lost and (end := self.tokenizer.eod_token) in piece:  # its brackets are not language
+                    own_lost = self.tokenizer.encode_counting_loss(piece.replace(end, " "))[1]
             parts.append(ids[len(self.tokenizer.encode(piece[:context])) :] if context else ids)
             lost += own_lost
         return parts[0] if len(parts) == 1 else np.concatenate(parts), lost

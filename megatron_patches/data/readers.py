@@ -7,6 +7,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import batched, chain
+from typing import Any
 
 import numpy as np
 
@@ -103,14 +104,15 @@ class Reader:
             above += 1
         if not top:
             return
-        headers = {delimiter: next(csv.reader([top], delimiter=delimiter)) for delimiter in delimiters}
-        for delimiter, header in headers.items():  # noqa: B007
-            if (column := find_field(header, self.field)) is not None:
-                break
-        else:
-            header = max(headers.values(), key=len)
+        dialects: list[dict[str, Any]] = [
+            {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in top} for delimiter in delimiters
+        ]
+        headers = [next(csv.reader([top], **dialect)) for dialect in dialects]
+        fitting = [header for header in headers if find_field(header, self.field) is not None]
+        header = max(fitting or headers, key=len)
+        if (column := find_field(header, self.field)) is None:
             raise UserError(f"{name}, line {above + 1}: this {no_field(header, self.field, 'column')}.")
-        rows = csv.reader(chain([""] * (above + 1), file), delimiter=delimiter, strict=True)
+        rows = csv.reader(chain([""] * (above + 1), file), strict=True, **dialects[headers.index(header)])
         values: list[bytes] = []
         numbers: list[int] = []
         size = 0

@@ -231,3 +231,8 @@ def test_merges_that_make_the_same_token_keep_their_order(tmp_path):
         reference.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         fast = Encoder(load_tokenizer(saved(reference, tmp_path))).fast
         assert [fast.encode(word.encode()).tolist() for word in words] == expected_ids(reference, words)
+
+
+def test_an_end_token_of_unknown_characters_does_not_make_the_tokenizer_unfit(run, tmp_path, texts):
+    source = kinds.sentencepiece_model(tmp_path, texts[:300], user_defined_symbols=[END])
+    assert len(rows(run({"a.txt": f"abc {END} abc"}, source))) == 1

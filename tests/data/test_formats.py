@@ -93,7 +93,7 @@ def test_every_format_gives_the_same_folder(run, texts, prepared, name, small_ch
         {"a.jsonl": LINES.replace("}", ', "score": NaN, "title": "\\ud83d"}')},
         {"a.jsonl": '{"text": ""}\n{"text": null}\n' + LINES + '{"text": " \\n"}'},
         {"a.jsonl.aa": LINES.splitlines()[0], "a.jsonl.ab": LINES.splitlines()[1]},
-        {"a.csv": '\r\n id , text \r\n1,été\r\n\r\n,\r\n id , text \r\n2,"b\nc"'},
+        {"a.csv": '\r\n id , text \r\n1, été\r\n\r\n,\r\n id , text \r\n2, "b\nc"'},
         {"a.parquet": arrow([None, "été", "", "b\nc"]), "b.parquet": arrow([], kind=pa.string())},
         {"a/é.txt": "\ufeffété", "b.md.GZ": gzip.compress(b"b\r\nc"), ".hidden": "x", "c": "", "d": " \n"},
         {"a.json.py": "été", "\udcff.txt.zst": zstd.compress(b"b\nc")},
