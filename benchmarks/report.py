@@ -18,8 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_patches.formats import RUN
 from megatron_patches.metrics.signals import ROUTER_SIGNALS, STEP_SIGNALS, table_fields
-from megatron_patches.runs.store import FORMAT, INFO_FILE, Table
+from megatron_patches.runs.store import FORMAT, Table
 
 RUNS, ROUTERS, EXPERTS = 12, 21, 768
 BALANCERS = ("aux_loss", "sign", "quantile", "id")
@@ -50,7 +51,7 @@ def write_run(folder: Path, number: int, steps: int) -> None:
         tables["validation"].append({name: record[name] for name, *_ in fields["validation"]})
     info = {"format": FORMAT, "tables": fields, "experts": EXPERTS, "topk": 3, "layout": {}}
     info |= {"is_mtp": [False] * (ROUTERS - 1) + [True], "layers": [*range(1, ROUTERS), 1]}
-    (folder / INFO_FILE).write_text(json.dumps(info))
+    (folder / RUN.file).write_text(json.dumps(info))
 
 
 def measure(root: Path, seeds: int) -> tuple[float, float, float]:
@@ -58,9 +59,9 @@ def measure(root: Path, seeds: int) -> tuple[float, float, float]:
     folders = [root / f"run{number:02}" for number in range(RUNS)]
     for number, folder in enumerate(folders):
         settings = {"balancer": BALANCERS[number % 4], "megatron.lr": number // (4 * seeds)}
-        info = json.loads((folder / INFO_FILE).read_text()) | {"settings": settings}
+        info = json.loads((folder / RUN.file).read_text()) | {"settings": settings}
         info["settings"]["megatron.seed"] = number // 4 % seeds
-        (folder / INFO_FILE).write_text(json.dumps(info))
+        (folder / RUN.file).write_text(json.dumps(info))
     command = [sys.executable, "-m", "megatron_patches", "compare", *folders, "--out", root / "report.html"]
     began, used = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

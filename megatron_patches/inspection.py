@@ -23,9 +23,9 @@ from megatron_patches.data.checks import require_fit
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN
 from megatron_patches.hardware import choose_hardware
 from megatron_patches.runs.folder import CONFIG_FILE
-from megatron_patches.runs.store import read_info
 from megatron_patches.train.adapt import adapt_megatron
 from megatron_patches.train.whole_model import load_model, quietly
 
@@ -72,7 +72,7 @@ def inspect_run(run: Path, data: str | None, tokens: int, out: Path) -> Inspecti
 
 def measure(run: Path, data: str | None, tokens: int) -> Inspection:
     """Prefill with the saved bias. A process calls this once."""
-    info, config = read_info(run), load_config(run / CONFIG_FILE)
+    info, config = RUN.read(run), load_config(run / CONFIG_FILE)
     settings = info["settings"]
     if not config.megatron.get("num_layers"):
         raise UserError(f"{run} was trained by a script of its own, so only that script can build its model.")

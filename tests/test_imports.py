@@ -10,7 +10,7 @@ from tests.cluster.support import ROOT
 PACKAGE = "megatron_patches"
 #: A part may import only those on earlier lines.
 LAYERS = """
-    errors tallies processes progress locks formats atomic_dir staging
+    errors tallies processes progress locks formats atomic_dir
     hardware balancers kernels data
     balancing config compat
     runs

@@ -14,7 +14,7 @@ from megatron_patches.checkpoint.find import (
     step_of,
 )
 from megatron_patches.errors import UserError
-from megatron_patches.runs.store import write_atomically
+from megatron_patches.formats import write_atomically
 
 
 def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None]) -> None:

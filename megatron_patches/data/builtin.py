@@ -1,6 +1,5 @@
 """The built-in corpus: the running Python's standard library, about 10 MB of code and prose."""
 
-import fcntl
 import os
 import platform
 import sysconfig
@@ -8,7 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from megatron_patches.data.manifest import FORMAT, MANIFEST_FILE
+from megatron_patches.formats import PREPARED
+from megatron_patches.locks import lock
 
 NAME = "builtin"
 VOCABULARY = 1024
@@ -31,12 +31,10 @@ def builtin_files() -> list[Path]:
 def builtin_corpus(say: Callable[[str], None]) -> Path:
     """The prepared corpus in the user's cache. The first process to ask prepares it; others wait."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "id-balancing"
-    folder = cache / f"stdlib-{platform.python_version()}-v{FORMAT}"
-    if not (folder / MANIFEST_FILE).exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with (cache / "lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-            if not (folder / MANIFEST_FILE).exists():
+    folder = cache / f"stdlib-{platform.python_version()}-v{PREPARED.version}"
+    if not (folder / PREPARED.file).exists():
+        with lock(cache):
+            if not (folder / PREPARED.file).exists():
                 say(f"Preparing the built-in corpus, once, in {folder}")
                 _prepare(folder)
     return folder

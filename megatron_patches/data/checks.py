@@ -9,8 +9,9 @@ import numpy as np
 
 from megatron_patches.data.fingerprint import BLOCK_BYTES, BLOCKS, fingerprint
 from megatron_patches.data.indexed import read_tokens
-from megatron_patches.data.manifest import MANIFEST_FILE, PREFIX, read_manifest
+from megatron_patches.data.manifest import PREFIX
 from megatron_patches.errors import UserError
+from megatron_patches.formats import PREPARED
 
 SAMPLED_PLACES, TOKENS_A_PLACE = 32, 4096
 #: Reading scattered blocks mostly waits for the file system.
@@ -73,6 +74,6 @@ def _checked_fingerprint(prefix: str) -> str:
 def _manifest(prefix: str) -> dict[str, Any]:
     """That of the prepared folder in which the data set lies, also behind a link; or else nothing."""
     for index in (Path(f"{prefix}.idx"), Path(f"{prefix}.idx").resolve()):
-        if index.stem == PREFIX and index.with_name(MANIFEST_FILE).is_file():
-            return read_manifest(index.parent)
+        if index.stem == PREFIX and index.with_name(PREPARED.file).is_file():
+            return PREPARED.read(index.parent)
     return {}

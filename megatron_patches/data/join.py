@@ -10,7 +10,7 @@ import numpy as np
 from megatron_patches.data.indexed import IndexedWriter
 from megatron_patches.data.manifest import PREFIX
 from megatron_patches.data.parts import PartStore, Summary
-from megatron_patches.runs.store import write_atomically
+from megatron_patches.formats import write_atomically
 
 #: The draft is synced and its parts are removed this many times, which bounds the extra disk.
 COMMITS = 32

@@ -1,7 +1,6 @@
 """`idbal prepare`: tokenise a corpus into a folder that `data:` can name."""
 
 import hashlib
-import json
 import os
 import shutil
 from collections import Counter
@@ -13,13 +12,14 @@ from typing import Any
 
 import msgspec
 
+from megatron_patches.atomic_dir import require_free, work_folder
 from megatron_patches.data.corpus import select_sources
 from megatron_patches.data.encoder import Encoder, Mismatch
 from megatron_patches.data.fingerprint import fingerprint
 from megatron_patches.data.formats import FORMATS
 from megatron_patches.data.indexed import IndexedWriter
 from megatron_patches.data.join import join_parts
-from megatron_patches.data.manifest import FORMAT, MANIFEST_FILE, PREFIX, SKIPPED_FILE, read_manifest
+from megatron_patches.data.manifest import PREFIX, SKIPPED_FILE
 from megatron_patches.data.parts import PartStore, Summary
 from megatron_patches.data.readers import Reader
 from megatron_patches.data.shares import shares_of
@@ -28,8 +28,7 @@ from megatron_patches.data.tokenise import Tokenising
 from megatron_patches.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_patches.data.train_tokenizer import require_trainable, sample_text, train_tokenizer
 from megatron_patches.errors import UserError, unknown
-from megatron_patches.runs.store import INFO_FILE, read_info, write_atomically
-from megatron_patches.staging import require_free, work_folder
+from megatron_patches.formats import PREPARED, RUN, write_atomically
 
 DEFAULT_VOCABULARY = 8192
 #: The input of one part, and so the most that a kill costs each worker.
@@ -170,7 +169,6 @@ def _finish(
         say(f"Skipped {record}")
     writer.finish()
     manifest = {
-        "format": FORMAT,
         "documents": writer.documents,
         "empty_documents": sum(part.empty_documents for part in parts),
         "skipped_records": len(bad),
@@ -189,8 +187,7 @@ def _finish(
     if bad:
         write_atomically(draft / SKIPPED_FILE, msgspec.json.Encoder().encode_lines(bad))
     write_atomically(draft / codec.file_name, codec.file_bytes)
-    write_atomically(draft / MANIFEST_FILE, json.dumps(manifest, indent=1).encode())
-    return manifest
+    return PREPARED.write(draft, manifest)
 
 
 def _rereadable(source: Source, work: Path, stack: ExitStack) -> Source:
@@ -208,10 +205,10 @@ def _load_with_its_end_token(source: str, eod_token: str | None) -> Tokenizer:
     path = Path(source).expanduser()
     folder = path.parent if path.is_file() else path
     recorded = None
-    if not eod_token and (folder / f"{PREFIX}.idx").is_file() and (folder / MANIFEST_FILE).is_file():
-        recorded = read_manifest(folder)["tokenizer"]
-    elif not eod_token and (folder / INFO_FILE).is_file():
-        recorded = read_info(folder).get("tokenizer")
+    if not eod_token and (folder / f"{PREFIX}.idx").is_file() and (folder / PREPARED.file).is_file():
+        recorded = PREPARED.read(folder)["tokenizer"]
+    elif not eod_token and (folder / RUN.file).is_file():
+        recorded = RUN.read(folder).get("tokenizer")
     if recorded and path in (folder, folder / recorded["file"]):
         return load_tokenizer(str(folder / recorded["file"]), recorded["eod_id"])
     return load_tokenizer(source, eod_token)

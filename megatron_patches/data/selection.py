@@ -9,8 +9,9 @@ from typing import Any
 from megatron_patches.data import builtin
 from megatron_patches.data.checks import common_tokenizer
 from megatron_patches.data.indexed import read_tokens
-from megatron_patches.data.manifest import MANIFEST_FILE, PREFIX, read_manifest
+from megatron_patches.data.manifest import PREFIX
 from megatron_patches.errors import UserError
+from megatron_patches.formats import PREPARED
 
 
 @dataclass
@@ -49,8 +50,8 @@ def select_data(items: list[str], say: Callable[[str], None]) -> Selection:
 
 def _add(selection: Selection, path: Path) -> None:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
-    if (path / MANIFEST_FILE).is_file():
-        manifest, prefix = read_manifest(path), path / PREFIX
+    if (path / PREPARED.file).is_file():
+        manifest, prefix = PREPARED.read(path), path / PREFIX
         selection.tokenizer = manifest["tokenizer"]
         selection.tokenizer_file = path / manifest["tokenizer"]["file"]
         name = manifest["sha256"][:16]

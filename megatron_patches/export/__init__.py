@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patches import __version__
+from megatron_patches.atomic_dir import staged_folder
 from megatron_patches.balancers import BALANCERS
 from megatron_patches.checkpoint import find
 from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
@@ -15,9 +16,8 @@ from megatron_patches.export.checkpoint import Checkpoint
 from megatron_patches.export.description import describe, options_of
 from megatron_patches.export.shards import Shards, parse_size
 from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer, tokenizer_files
+from megatron_patches.formats import RUN
 from megatron_patches.runs.folder import CHECKPOINTS
-from megatron_patches.runs.store import read_info
-from megatron_patches.staging import staged_folder
 
 FORMAT = 1
 #: What is copied into each export: the model's code, and the task lists for lm-evaluation-harness.
@@ -40,7 +40,7 @@ def export_run(
     limit, dtype = parse_size(max_shard_size), dtype and DTYPES.get(dtype.lower(), dtype.lower())
     if dtype is not None and dtype not in DTYPES.values():
         raise unknown("--dtype", dtype, DTYPES.values())
-    info = read_info(run)
+    info = RUN.read(run)
     settings = info["settings"]
     foreign = UserError(
         f"{run} holds Megatron's stock model, or that of a script of your own. Only the architectures "

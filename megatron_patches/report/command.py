@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_patches.errors import UserError
+from megatron_patches.formats import write_atomically
 from megatron_patches.report import SIGNATURE
 from megatron_patches.report.comparison import Comparison
 from megatron_patches.report.page import render_page
 from megatron_patches.report.table import Table
-from megatron_patches.runs.store import write_atomically
 
 
 def compare_runs(runs: Sequence[Path], out: Path, format: str = "text", plot: Path | None = None) -> None:

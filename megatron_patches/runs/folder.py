@@ -1,16 +1,16 @@
 """Own a run folder: one writer at a time, and one run for good."""
 
-import fcntl
 import json
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from megatron_patches.errors import UserError
-from megatron_patches.runs.store import FINISHED_FILE, FORMAT, INFO_FILE, read_info, write_atomically
+from megatron_patches.formats import RUN, write_atomically
+from megatron_patches.locks import lock
+from megatron_patches.runs.store import FINISHED_FILE
 
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
@@ -39,17 +39,16 @@ class RunFolder:
         self.path = Path(config["run"]["dir"])
         self.config = config
         settings = json.loads(json.dumps(settings))
-        known = (self.path / INFO_FILE).exists()
+        known = (self.path / RUN.file).exists()
         foreign = [] if known else [file for name in _OVERWRITTEN for file in self.path.glob(name)]
-        if foreign and not (self.path / INFO_FILE).exists():  # another job may just have begun
+        if foreign and not (self.path / RUN.file).exists():  # another job may just have begun
             raise UserError(
                 f"{self.path} holds {foreign[0].name}, which is not from a run. Choose another run.dir."
             )
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock()
-        self.info: dict[str, Any] = {"format": FORMAT, "wandb_id": os.urandom(6).hex()}
-        if (self.path / INFO_FILE).exists():
-            saved = read_info(self.path)
+        self._lock = lock(self.path, f"{self.path} is in use by another job")
+        self.info: dict[str, Any] = {"wandb_id": os.urandom(6).hex()}
+        if (self.path / RUN.file).exists():
+            saved = RUN.read(self.path)
             if self._has_trained():
                 before, now = saved["settings"], settings
                 if content and saved.get(CONTENT):
@@ -64,7 +63,7 @@ class RunFolder:
     def describe(self, **facts: Any) -> None:
         """Save the config and the settings. Called once the job is sure to train."""
         self.info |= facts
-        write_atomically(self.path / INFO_FILE, json.dumps(self.info, indent=1).encode())
+        RUN.write(self.path, self.info)
         write_atomically(self.path / CONFIG_FILE, dump_tree(self.config).encode())
 
     @property
@@ -81,23 +80,6 @@ class RunFolder:
     def _has_trained(self) -> bool:
         steps = self.path / "steps.bin"
         return (steps.exists() and steps.stat().st_size > 0) or any(self.path.glob(f"{CHECKPOINTS}/iter_*"))
-
-    def _lock(self) -> None:
-        # A POSIX lock dies with its process, is not inherited by data loader workers, and works on NFS.
-        self._lock_file = (self.path / "lock").open("a+")
-        try:
-            fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            self._lock_file.seek(0)
-            raise UserError(f"{self.path} is in use by another job ({self._lock_file.read(200)}).") from None
-        except OSError as error:
-            raise UserError(
-                f"{self.path} cannot be locked against a second job ({error.strerror}). "
-                "Choose a file system with POSIX locks; Lustre needs the mount option flock."
-            ) from None
-        self._lock_file.truncate(0)
-        self._lock_file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        self._lock_file.flush()
 
 
 def dump_tree(tree: dict[str, Any]) -> str:

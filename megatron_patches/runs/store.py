@@ -6,7 +6,6 @@ is, and a record that a crash cut short is recognised by its size.
 """
 
 import bisect
-import json
 import os
 import shutil
 from functools import cached_property
@@ -17,35 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN, write_atomically
 
-FORMAT = 1
-INFO_FILE = "run.json"
 #: Holds the last step once training has reached it. Launchers requeue a job only while it is missing.
 FINISHED_FILE = "finished"
 #: A table's layout: [name, type, shape] for each field.
 Fields = list[list[Any]]
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(path.name + ".partial")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
-def read_info(folder: Path) -> dict[str, Any]:
-    try:
-        info: dict[str, Any] = json.loads((folder / INFO_FILE).read_bytes())
-        version = info["format"]
-    except (FileNotFoundError, NotADirectoryError):
-        raise UserError(f"{folder} is not a run folder: it has no {INFO_FILE}.") from None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / INFO_FILE} is damaged or is not ours.") from None
-    if version != FORMAT:
-        raise UserError(f"{folder} has format {version}; this release reads format {FORMAT}. Upgrade it.")
-    return info
 
 
 class Table:
@@ -108,7 +84,7 @@ class Run:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.info = read_info(folder)
+        self.info = RUN.read(folder)
         if "tables" not in self.info:
             raise UserError(f"{folder} has not started training yet.")
         tables = {name: Table(folder, name, fields).read() for name, fields in self.info["tables"].items()}

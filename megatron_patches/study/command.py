@@ -1,10 +1,8 @@
 """Check the request, train what is missing, and write the results."""
 
 import hashlib
-import json
 import os
 import shutil
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +11,22 @@ import torch
 from megatron_patches.balancers import DEFAULT_BALANCER
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
-from megatron_patches.data.manifest import MANIFEST_FILE, read_manifest
+from megatron_patches.data.checks import fingerprints
 from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.data.sources import list_sources
 from megatron_patches.errors import UserError, unknown
+from megatron_patches.formats import PREPARED, STUDY, write_atomically
 from megatron_patches.local_runner import Training, train_all
 from megatron_patches.report.comparison import SEED, Comparison
 from megatron_patches.report.page import render_page
 from megatron_patches.report.table import Table
-from megatron_patches.runs.store import FINISHED_FILE, load_run, write_atomically
+from megatron_patches.runs.store import FINISHED_FILE, load_run
 from megatron_patches.study import report
 from megatron_patches.study.design import CONTINUED, PRETRAINED_BY, STANDARD, Arms, design
 from megatron_patches.study.results import Results, Runs
 
-FORMAT = 1
-INFO_FILE, OTHER_DATA = "study.json", "other-data"
+OTHER_DATA = "other-data"
 
 #: A training by its scenario, arm and seed.
 Trainings = dict[tuple[str, str, int], Training]
@@ -50,7 +48,7 @@ def run_study(
 
     other_data = other if other and not texts else out / OTHER_DATA
     _claim(out, config, data, _identities(other, texts) if continues else [])
-    if texts and not (other_data / MANIFEST_FILE).exists():
+    if texts and not (other_data / PREPARED.file).exists():
         assert data.tokenizer_file is not None
         print(f"Preparing the text for continued pretraining in {other_data}", flush=True)
         prepare(texts, other_data, str(data.tokenizer_file.parent))
@@ -101,9 +99,9 @@ def _other_texts(other: Path | None, data: Selection) -> list[Path]:
         return sorted(path for path in headers if path.parent.name != "ops")
     if not other.exists():
         raise UserError(f"--other {other} does not exist.")
-    if not (other / MANIFEST_FILE).is_file():
+    if not (other / PREPARED.file).is_file():
         return [other]
-    if read_manifest(other)["tokenizer"] != data.tokenizer:
+    if PREPARED.read(other)["tokenizer"] != data.tokenizer:
         raise UserError(
             f"{other} has another tokenizer than the study's data. Give --other its text instead."
         )
@@ -118,7 +116,7 @@ def _identities(other: Path | None, texts: list[Path]) -> list[str]:
     if other is None:
         return ["torch's headers"]
     if not texts:
-        return [str(read_manifest(other)["sha256"][:16])]
+        return [str(PREPARED.read(other)["sha256"][:16])]
     digest, (sources,) = hashlib.sha256(), list_sources(texts)
     for source in sources:
         if source.is_pipe:
@@ -136,10 +134,11 @@ def _claim(out: Path, config: Config, data: Selection, other: list[str]) -> None
         "architecture": config.architecture,
         "run.window": config.run.window,
     }
-    path = out / INFO_FILE
-    saved = _read_settings(path) if path.exists() else {}
+    saved = STUDY.read(out)["settings"] if (out / STUDY.file).exists() else {}
     if not saved and out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists, and holds no study. Choose another --out.")
+    settings["data's content"] = list(fingerprints(data.prefixes).values())
+    saved.setdefault("data's content", settings["data's content"])  # release 0.2.0 recorded none
     settings["--other"] = other[0] if other and saved.get("--other") not in other else saved.get("--other")
     changed = [key for key in settings | saved if settings.get(key) != saved.get(key)]
     # A setting that no run has trained with yet, such as one that was refused, is free to change.
@@ -150,19 +149,7 @@ def _claim(out: Path, config: Config, data: Selection, other: list[str]) -> None
     if changed:
         shutil.rmtree(out / OTHER_DATA, ignore_errors=True)
     out.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, json.dumps({"format": FORMAT, "settings": settings}, indent=1).encode())
-
-
-def _read_settings(path: Path) -> dict[str, Any]:
-    try:
-        version, settings = itemgetter("format", "settings")(json.loads(path.read_bytes()))
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged or is not ours.") from None
-    if version != FORMAT:
-        raise UserError(
-            f"{path.parent} has format {version}; this release reads format {FORMAT}. Upgrade it."
-        )
-    return dict(settings)
+    STUDY.write(out, {"settings": settings})
 
 
 def _as_number(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Give Megatron its data sets: as long as the run, in an order that a resume keeps, cached by content."""
 
 import contextlib
-import fcntl
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,6 +16,7 @@ from megatron.core.datasets.utils import normalize
 from megatron.training import checkpointing, get_args, get_run_config, get_train_state, training
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_patches.locks import lock
 from megatron_patches.megatron_args import batches
 from megatron_patches.train import sample_order, splits
 from megatron_patches.train.job import megatron_refusals
@@ -136,9 +136,7 @@ def _cache_to_ourselves(cache: str | None) -> Iterator[None]:
     if cache is None or dist.get_rank() != 0:
         yield
         return
-    Path(cache).mkdir(parents=True, exist_ok=True)
-    with Path(cache, "lock").open("a") as lock:
-        fcntl.lockf(lock, fcntl.LOCK_EX)
+    with lock(Path(cache)):
         for file in Path(cache).glob("*.npy"):
             try:
                 np.load(file, mmap_mode="r")

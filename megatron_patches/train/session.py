@@ -17,6 +17,7 @@ from megatron_patches.checkpoint import find, repair, resharding
 from megatron_patches.compat import upstream
 from megatron_patches.data import checks
 from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN
 from megatron_patches.hooks import BalancerCallback
 from megatron_patches.loggers.console import Progress
 from megatron_patches.loggers.run_log import RunLog
@@ -25,7 +26,6 @@ from megatron_patches.megatron_args import batches
 from megatron_patches.megatron_args.identity import public_arguments, run_identity
 from megatron_patches.megatron_args.recipe import DATA_CACHE
 from megatron_patches.runs.folder import CHECKPOINTS
-from megatron_patches.runs.store import INFO_FILE, read_info
 from megatron_patches.train import splits
 from megatron_patches.train.datasets import Datasets
 from megatron_patches.train.forward import forward_step
@@ -212,13 +212,13 @@ def _check_start(start: Path, step: int | None, tokenizer: str | None) -> None:
         raise UserError(
             f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."
         )
-    if (start.parent / INFO_FILE).exists():
+    if (start.parent / RUN.file).exists():
         source = start / f"iter_{step:07d}" if step else find.announced(start)
         if source and (reason := find.damage(source)):
             raise UserError(
                 f"{source} is not a whole checkpoint: {reason}. Set megatron.ckpt_step to another."
             )
-        theirs = read_info(start.parent)["settings"].get("tokenizer")
+        theirs = RUN.read(start.parent)["settings"].get("tokenizer")
         if theirs and tokenizer and theirs != tokenizer:
             raise UserError(
                 f"The data's tokenizer does not fit the model in {start.parent}, which was trained with "

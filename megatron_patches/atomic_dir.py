@@ -1,6 +1,5 @@
 """Write a folder all at once or not at all."""
 
-import fcntl
 import shutil
 import signal
 import sys
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from megatron_patches.errors import UserError
+from megatron_patches.locks import lock
 
 
 def require_free(out: Path) -> None:
@@ -25,12 +25,7 @@ def work_folder(out: Path, shared: bool = False) -> Iterator[Path]:
     """A hidden folder beside `out`, locked for this process or for all that ask to share it. It stays."""
     out = out.resolve()
     work = out.with_name(f".{out.name}.partial")
-    work.mkdir(parents=True, exist_ok=True)
-    with (work / "lock").open("a+") as lock, ExitStack() as stack:
-        try:
-            fcntl.lockf(lock, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise UserError(f"Another process is writing {out}.") from None
+    with lock(work, f"Another process is writing {out}", shared), ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             stack.callback(signal.signal, signal.SIGTERM, previous)

@@ -1,0 +1,64 @@
+"""Every name of Megatron, torch and transformers that we rely on, and that they need not keep.
+
+Nothing complains when a base class stops calling a method that we override, or stops reading an attribute
+that we set. So tests/compat/test_private_names.py checks each entry against the installed source, and checks
+that our source uses no private name that is missing here. Start an upgrade by running it.
+"""
+
+_CORE, _LAYERS = "megatron.core", "megatron.core.transformer"
+
+#: Private names that we call or patch, by their owner.
+USED = {
+    "argparse:ArgumentParser": ("_actions",),
+    "torch": ("_C", "_assert_async", "_foreach_copy_", "_foreach_zero_"),
+    "torch._C": ("_current_graph_task_id",),
+    "torch.utils": ("_pytree",),
+    f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": ("_get_model_param_range_map",),
+    f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),
+    f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
+    f"{_LAYERS}.moe.router:TopKRouter": ("_maintain_float32_expert_bias",),
+    "megatron.training.global_vars": ("_GLOBAL_WANDB_WRITER",),
+    "transformers:Qwen3NextModel": ("_can_record_outputs",),
+}
+
+#: Methods that we override or wrap, and that their owner must go on calling.
+OVERRIDDEN = {
+    f"{_CORE}.datasets.gpt_dataset:GPTDataset": ("_query_document_sample_shuffle_indices",),
+    f"{_CORE}.models.gpt:GPTModel": ("_preprocess", "_postprocess", "compute_language_model_loss"),
+    f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": (
+        *(
+            "_setup_variant_attrs",
+            "_apply_gated_norm",
+            "forward_pre_attn_and_core_attn",
+            "pre_gated_delta_rule",
+        ),
+    ),
+    f"{_LAYERS}.moe.router:TopKRouter": ("_dense_route_indices_dtype", "routing"),
+    f"{_LAYERS}.multi_token_prediction:MultiTokenPredictionLayer": ("_concat_embeddings", "_postprocess"),
+    f"{_LAYERS}.residual_connection:ResidualConnection": ("_eager_read", "_eager_write"),
+    "torch.nn:Module": ("_apply",),
+    "transformers.tokenization_utils_sentencepiece:SentencePieceBackend": ("_tokenize",),
+}
+
+#: Attributes of instances that we set, or read with a default, and that their owner must go on reading.
+ATTRIBUTES = {
+    f"{_CORE}.datasets.gpt_dataset:GPTDataset": (
+        "_pad_token_id",
+        "document_index",
+        "sample_index",
+        "shuffle_index",
+    ),
+    f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": ("model_param_gbuf_map",),
+    f"{_CORE}.optimizer.optimizer:ChainedOptimizer": ("chained_optimizers",),
+    f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": ("gated_delta_rule",),
+    f"{_LAYERS}.moe.router:TopKRouter": (
+        "frozen_expert_bias",
+        "routing_type",
+        "qb_histogram",
+        "qb_bin_bounds",
+    ),
+    f"{_LAYERS}.multi_token_prediction:MultiTokenPredictionLayer": ("hnorm", "mhc_enabled"),
+    f"{_LAYERS}.transformer_layer:TransformerLayer": (
+        *("residual_read_self_attn", "residual_write_self_attn", "residual_read_mlp", "residual_write_mlp"),
+    ),
+}
