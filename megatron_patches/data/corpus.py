@@ -89,7 +89,7 @@ def can_read_in_parallel(sources: list[Source]) -> bool:
 
 
 def _checked(source: Source, reader: Reader, may_be_stray: bool) -> Source | None:
-    with source.open() as file, decompressed(file, source.name) as stream:
+    with source.open(HEAD_BYTES) as file, decompressed(file, source.name) as stream:
         if may_be_stray and _CHECKSUMS.fullmatch(stream.head[: stream.head.rfind(b"\n") + 1]):
             return None
         source = replace(source, format=detect_format(source, stream, reader.field, reader.given_format))
@@ -119,7 +119,8 @@ def _refuse_text_among_tables(group: list[Source]) -> None:
     if texts and tables:
         raise UserError(
             f"One input holds both files of records ({_some(tables)}) and plain text ({_some(texts)}). "
-            "Leave one kind out with --exclude or a quoted glob, or give each kind as an input of its own."
+            "Leave one kind out with --exclude or a quoted glob, give each kind as an input of its own, "
+            "or read every file as one document with --format text."
         )
 
 

@@ -40,6 +40,12 @@ class Encoder:
             with suppress(Unsupported):
                 self.fast = FastBPE(tokenizer.effective_bytes, tokenizer.vocab_size)
 
+    @property
+    def name(self) -> str:
+        if self.fast:
+            return "gigatoken, checked against tokenizers"
+        return "tokenizers" if self.tokenizer.file_name == HUGGING_FACE_FILE else "sentencepiece"
+
     def encode(self, texts: list[str]) -> Encoded:
         if self.fast and texts:
             encoded = self._encode_batch(self.fast, texts)

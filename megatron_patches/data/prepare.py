@@ -35,7 +35,7 @@ DEFAULT_VOCABULARY = 8192
 CHUNK_BYTES = 1 << 22
 #: A tokenizer that loses more of the text does not fit. A long job is judged from this many characters on.
 MAX_LOST_SHARE, JUDGED_CHARS = 0.1, 1 << 25
-SHOWN_BAD_RECORDS = 5
+SHOWN_BAD_RECORDS, ANNOUNCED_PARTS = 5, 1000
 #: In the work folder, it tells every machine to leave the fast encoder alone.
 _MISMATCH_FILE = "mismatch"
 
@@ -80,6 +80,7 @@ def prepare(
         kinds = Counter(source.format or "pipe" for source in sources)
         counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items())
         say(f"Files to read: {counts}; {sum(source.size for source in sources) / 1e6:,.1f} MB as stored.")
+        say(f"Encoder: {Encoder(codec).name if codec else 'sentencepiece, with a new tokenizer'}.")
         return {}
     with work_folder(out, shared=bool(task)) as work, ExitStack() as stack:
         store = PartStore(work)
@@ -93,6 +94,8 @@ def prepare(
                 if task and keys is not None:
                     return {}
                 if keys is not None:
+                    if len(keys) >= ANNOUNCED_PARTS:
+                        say(f"Joining {len(keys):,} parts.")
                     writer, summaries = join_parts(store, keys, codec.vocab_size)
                     if len(summaries) == len(keys):
                         break

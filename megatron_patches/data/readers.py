@@ -40,7 +40,7 @@ class Reader:
         if self.skip_bad_records and source.format == "text" and (bad := self._first_problem(source)):
             yield Unreadable(bad)
             return
-        with source.open() as file, decompressed(file, source.name) as stream:
+        with source.open(self.block_bytes) as file, decompressed(file, source.name) as stream:
             kind = source.format or detect_format(source, stream, self.field, self.given_format)
             if kind in ("parquet", "arrow"):
                 from megatron_patches.data.tables import table_blocks

@@ -41,25 +41,25 @@ class Source:
         return self.name.partition("::")[0].rpartition("/")[2].lower()
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """To read once from the start."""
+    def open(self, block_bytes: int = 1 << 22) -> Iterator[IO[bytes]]:
+        """To read once from the start. A remote file is fetched `block_bytes` at a time."""
         if self.fs is None:
             with io.FileIO(os.dup(0) if self.path == STANDARD_INPUT else self.path) as file:
                 yield file
             return
-        # One request, which a server without ranges can answer too.
-        options = {"block_size": 0} if self.path.startswith(("http://", "https://")) else {}
-        with _remote_errors(self.name), self.fs.open(self.path, "rb", **options) as file:
+        if self.path.startswith(("http://", "https://")):
+            block_bytes = 0  # one request, which a server without ranges can answer too
+        with _remote_errors(self.name), self.fs.open(self.path, "rb", block_size=block_bytes) as file:
             yield file
 
     @contextmanager
-    def open_seekable(self) -> Iterator[IO[bytes] | None]:
+    def open_seekable(self, block_bytes: int) -> Iterator[IO[bytes] | None]:
         """To read at any position; None for a pipe, or a server that only sends whole files."""
         if self.is_pipe or self.fs is None:
             with ExitStack() as stack:
                 yield None if self.is_pipe else stack.enter_context(Path(self.path).open("rb"))
             return
-        with _remote_errors(self.name), self.fs.open(self.path, "rb") as file:
+        with _remote_errors(self.name), self.fs.open(self.path, "rb", block_size=block_bytes) as file:
             try:
                 file.seek(max(self.size - 1, 0))
                 seeks = self.size > 0 and len(file.read(1)) == 1
@@ -87,23 +87,24 @@ def without_secrets(text: str) -> str:
 def list_sources(inputs: Iterable[str | Path], exclude: Sequence[str] = ()) -> list[list[Source]]:
     """The files of each input, in name order and without hidden ones."""
     seen: dict[Any, str] = {}
-    groups = []
+    groups, unused = [], set(exclude)
     for item in map(str, inputs):
         is_url = "://" in item and not os.path.lexists(item)
         if not (found := list(_remote(item, seen) if is_url else _local(item, seen))):
             raise UserError(f"{without_secrets(item)} holds no files.")
+        for pattern in exclude:
+            if len(kept := [source for source in found if not _matches(source, pattern, item)]) < len(found):
+                found, unused = kept, unused - {pattern}
         groups.append(found)
-    for pattern in exclude:
-        kept = [[source for source in group if not _matches(source, pattern)] for group in groups]
-        if sum(map(len, kept)) == sum(map(len, groups)):
-            raise UserError(f"--exclude {pattern} matches no file.")
-        groups = kept
+    if unused:
+        raise UserError(f"--exclude {min(unused)} matches no file.")
     return groups
 
 
-def _matches(source: Source, pattern: str) -> bool:
-    path = PurePosixPath(source.name.partition("::")[0])
-    return any(part.match(pattern) for part in (path, *path.parents))
+def _matches(source: Source, pattern: str, item: str) -> bool:
+    """The file, or a folder that it is in, but none above the input."""
+    path, above = PurePosixPath(source.name.partition("::")[0]), PurePosixPath(item).parents
+    return any(part.match(pattern) for part in (path, *path.parents) if part not in above)
 
 
 def _claim(seen: dict[Any, str], identity: Any, name: str) -> None:

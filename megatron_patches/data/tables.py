@@ -26,7 +26,7 @@ def table_blocks(
         if kind == "arrow" and not stream.head.startswith(b"ARROW1"):
             batches = _arrow_stream(stream, source.name, field)
         else:  # these end with their table of contents
-            file = None if stream.compression else stack.enter_context(source.open_seekable())
+            file = None if stream.compression else stack.enter_context(source.open_seekable(block_bytes))
             file = file or stack.enter_context(temporary_copy(stream))
             read = _parquet if kind == "parquet" else _arrow_file
             batches = read(file, source.name, field, block_bytes)

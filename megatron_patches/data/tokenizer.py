@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -137,24 +138,20 @@ def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False).ids
 
+    @cache
+    def is_dropped(char: str) -> bool:
+        """BPE without an unknown token drops what it lacks, and a normaliser can drop anything."""
+        return not char.isspace() and unknown_id not in (ids := encode(char)) and ids == encode(2 * char)
+
     def encode_counting_loss(text: str) -> tuple[list[int], int]:
-        """What no token covers is lost too: BPE without an unknown token drops it."""
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        ids, lost, reached = encoding.ids, 0, 0
-        for token, (start, stop) in zip(ids, encoding.offsets, strict=True):
-            if start > reached:
-                lost += _visible(text[reached:start])
-            if token == unknown_id:
-                lost += _visible(text[start:stop])
-            if stop > reached:
-                reached = stop
-        return ids, lost + _visible(text[reached:])
+        ids, lost = encoding.ids, sum(map(text.count, filter(is_dropped, set(text))))
+        if unknown_id in ids:
+            spans = (span for token, span in zip(ids, encoding.offsets, strict=True) if token == unknown_id)
+            lost += sum(len(text[start:stop].strip()) for start, stop in spans)
+        return ids, lost
 
     return Tokenizer(HUGGING_FACE_FILE, saved, effective, size, eod_id, end, encode, encode_counting_loss)
-
-
-def _visible(text: str) -> int:
-    return sum(map(len, text.split()))
 
 
 def _make_safe(tokenizer: Any, end: str, eod_id: int) -> bool:

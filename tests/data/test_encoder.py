@@ -236,3 +236,8 @@ def test_merges_that_make_the_same_token_keep_their_order(tmp_path):
 def test_an_end_token_of_unknown_characters_does_not_make_the_tokenizer_unfit(run, tmp_path, texts):
     source = kinds.sentencepiece_model(tmp_path, texts[:300], user_defined_symbols=[END])
     assert len(rows(run({"a.txt": f"abc {END} abc"}, source))) == 1
+
+
+def test_composed_characters_are_not_lost(tmp_path, texts):
+    tokenizer = load_tokenizer(saved(kinds.byte_level("qwen", texts), tmp_path))
+    assert tokenizer.encode_counting_loss(unicodedata.normalize("NFD", "전문가 été"))[1] == 0

@@ -143,8 +143,8 @@ def test_a_readme_is_read_if_it_is_named_but_not_beside_shards(run, tmp_path, pr
 
 
 def test_exclude(run):
-    files = {"a.jsonl": LINES, "get.sh": "wget", "test/b.jsonl": LINES}
-    assert documents(run(files, exclude=["*.sh", "test"])) == ["été", "b\nc"]
+    files = {"a.jsonl": LINES, "get.sh": "wget", "test/b.jsonl": LINES}  # all under a folder test_exclude0
+    assert documents(run(files, exclude=["*.sh", "test*"])) == ["été", "b\nc"]
 
 
 def test_a_folder_that_datasets_saved(tmp_path, texts, prepared):

@@ -139,3 +139,11 @@ def test_memory_does_not_grow_with_the_input(tmp_path, prepared, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 2 * 50_000  # under two bytes for each further document
+
+
+def test_a_dry_run_checks_and_writes_nothing(run, tmp_path, hugging_face):
+    run({"a.jsonl": LINES, "b.csv": "text\nx"}, hugging_face, dry_run=True, say=(said := []).append)
+    assert said[0].startswith("Files to read: 1 jsonl, 1 csv;") and said[1].startswith("Encoder: gigatoken")
+    with pytest.raises(UserError, match="has no 'text' column"):
+        run({"b.csv": "body\nx"}, dry_run=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]

@@ -9,6 +9,7 @@ import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -31,17 +32,32 @@ def shards(tmp_path, texts):
     return folder
 
 
+class Handler(SimpleHTTPRequestHandler):
+    """It sends no ranges, so that a Parquet file has to be fetched whole, unless the query asks for them."""
+
+    def do_GET(self):
+        if not (self.path.endswith("?ranges=1") and self.headers["Range"]):
+            return super().do_GET()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        data = Path(self.translate_path(self.path)).read_bytes()[first : last + 1]
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+
 @pytest.fixture
 def server(shards):
-    """It sends no ranges, so a Parquet file has to be fetched whole."""
-    handler = partial(SimpleHTTPRequestHandler, directory=shards)
+    handler = partial(Handler, directory=shards)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,)).start()
         yield f"127.0.0.1:{http.server_port}"
         http.shutdown()
 
 
-@pytest.mark.parametrize("kind", ["glob", "deep glob", "file", "memory", "memory glob", "zip", "tar", "http"])
+@pytest.mark.parametrize(
+    "kind", ["glob", "deep glob", "file", "memory", "memory glob", "zip", "tar", "http", "ranges"]
+)
 def test_globs_and_urls(request, tmp_path, shards, prepared, kind):
     inputs = {"glob": [f"{shards}/[ab]*"], "deep glob": [f"{shards}/**"], "file": [f"file://{shards}"]}.get(
         kind
@@ -54,9 +70,9 @@ def test_globs_and_urls(request, tmp_path, shards, prepared, kind):
             for path in shards.rglob("*.*"):
                 (archive.write if kind == "zip" else archive.add)(path, str(path.relative_to(shards)))
         inputs = [f"{kind}://::{tmp_path / 'all'}"]
-    elif kind == "http":
+    elif kind in ("http", "ranges"):
         host = request.getfixturevalue("server")
-        inputs = [f"http://{host}/a/", f"http://{host}/a.parquet?key=1", f"http://{host}/b.csv"]
+        inputs = [f"http://{host}/a/", f"http://{host}/a.parquet?{kind}=1", f"http://{host}/b.csv"]
     prepare(inputs, tmp_path / "out", str(prepared), workers=2)
     assert contents(tmp_path / "out") == contents(prepared)
 
