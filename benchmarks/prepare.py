@@ -4,6 +4,7 @@ python benchmarks/prepare.py CORPUS.jsonl --tokenizer tokenizer.json [--formats 
 
 Use real text: on copies of a small corpus, the fast encoder's cache of words would flatter it. The ids
 of every run are compared with those of `tokenizers`, which is timed on texts that are in memory already.
+That takes minutes; with --every N it gets only every Nth document.
 """
 
 import argparse
@@ -22,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from megatron_patches.data.indexed import token_dtype
+from megatron_patches.data.indexed import read_tokens
 
 FORMATS = ("jsonl", "jsonl.zst", "jsonl.gz", "parquet")
 #: Starts the command from a small process: Linux counts a parent's memory as its child's first peak.
@@ -62,7 +63,7 @@ def time_prepare(source: Path, out: Path, options: list[str]) -> tuple[float, fl
 def time_library(
     encode: Callable[[list[str]], list], documents: list[str], end: np.ndarray
 ) -> tuple[float, str]:
-    """CPU seconds inside `encode`, and the hash that tokens.bin must have."""
+    """CPU seconds inside `encode`, and a hash of the documents' ids."""
     seconds, digest = 0.0, hashlib.sha256()
     for batch in batched(documents, 1000):
         began = time.process_time()
@@ -71,6 +72,15 @@ def time_library(
         for row in rows:
             digest.update(np.asarray(getattr(row, "ids", row), end.dtype).tobytes() + end.tobytes())
     return seconds, digest.hexdigest()
+
+
+def hash_prepared(out: Path, every: int) -> tuple[str, np.ndarray]:
+    """The same hash for a prepared folder, and its end token."""
+    tokens, digest = read_tokens(str(out / "tokens")), hashlib.sha256()
+    bounds = np.concatenate(([0], np.flatnonzero(tokens == tokens[-1]) + 1))
+    for start, end in zip(bounds[:-1:every], bounds[1::every], strict=True):
+        digest.update(tokens[start:end].tobytes())
+    return digest.hexdigest(), np.array(tokens[-1])
 
 
 def libraries(file: Path, peer: bool) -> Iterator[tuple[str, Callable[[list[str]], list]]]:
@@ -94,6 +104,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--split", action="store_true", help="Make each paragraph a document.")
     parser.add_argument("--peers", action="store_true", help="Also time encode_batch_fast and gigatoken.")
+    parser.add_argument("--every", type=int, default=1, help="Give the libraries every Nth document.")
     parser.add_argument("--workers", default="2")
     args = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its cheapest in CPU time
@@ -106,19 +117,16 @@ def main() -> None:
             write_corpus(source := Path(folder, f"corpus.{name}"), documents)
             out, options = Path(folder, name), ["--tokenizer", args.tokenizer, "--workers", args.workers]
             seconds, memory = time_prepare(source, out, options)
-            manifest = json.loads((out / "manifest.json").read_text())
-            results[f"idbal prepare, {name} ({memory:.0f} MiB)"] = seconds, manifest["sha256"]
-        end = np.array(manifest["tokenizer"]["eod_id"], token_dtype(manifest["tokenizer"]["vocab_size"]))
-        timed = {
-            name: time_library(encode, documents, end)
-            for name, encode in libraries(out / "tokenizer.json", args.peers)
-        }
+            digest, end = hash_prepared(out, args.every)
+            results[f"idbal prepare, {name} ({memory:.0f} MiB)"] = megabytes / seconds, digest
+        sample, timed = documents[:: args.every], {}
+        for name, encode in libraries(out / "tokenizer.json", args.peers):
+            seconds, digest = time_library(encode, sample, end)
+            timed[name] = sum(len(text.encode()) for text in sample) / 1e6 / seconds, digest
     baseline, expected = next(iter(timed.values()))
-    for name, (seconds, digest) in (timed | results).items():
-        print(
-            f"{name:38} {seconds:6.1f} CPU s {megabytes / seconds:6.1f} MB per CPU s "
-            f"{baseline / seconds:5.1f}x  {'the same ids' if digest == expected else 'OTHER IDS'}"
-        )
+    for name, (speed, digest) in (timed | results).items():
+        verdict = "the same ids" if digest == expected else "OTHER IDS"
+        print(f"{name:38} {speed:6.1f} MB per CPU s {speed / baseline:5.1f}x  {verdict}")
     sys.exit(any(digest != expected for _, digest in results.values()))
 
 
