@@ -64,7 +64,7 @@ def every_rank_reads() -> bool:
     config = get_run_config().data.dataset
     try:
         has_pad = config.tokenizer.pad not in (None, NO_PAD)
-    except (AttributeError, NotImplementedError):
+    except Exception:  # as in Megatron's data set: each kind of tokenizer fails in its own way
         has_pad = False
     return bool(
         has_pad or config.inter_document_masking or config.reset_attention_mask or config.reset_position_ids

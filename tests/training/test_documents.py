@@ -183,6 +183,24 @@ def test_only_real_tokens_are_counted(tmp_path, padded, balancer, flags):
         assert run.validation["maxvio"][0, row] == pytest.approx(counts.max() / counts.mean() - 1)
 
 
+@pytest.mark.matrix
+def test_a_hugging_face_tokenizers_pad_token_in_a_blend(tmp_path):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(EOD + 1)}, "w0"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token=f"w{PAD}", eos_token=f"w{EOD}")
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    for name in "ab":
+        _, *flags = write_corpus(tmp_path / name, [[*range(1, 16), EOD, *[PAD] * 16]] * 100)
+    flags += [
+        "megatron.tokenizer_type=HuggingFaceTokenizer",
+        f"megatron.tokenizer_model={tmp_path}/tokenizer",
+    ]
+    run = trained(tmp_path / "run", f"data=[{tmp_path}/a, {tmp_path}/b]", *flags, PP, ranks=2)
+    assert run.assignments.tolist() == [[4 * 16 * TOP_K, 4 * 16 * TOP_K, 4 * 15 * TOP_K]] * 4
+
+
 class NoisyPads:
     """Gives the MoE layers other inputs at the pads, and leaves the pads' outputs out of the model."""
 
@@ -275,7 +293,8 @@ def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, padded, layout,
     model = (*padded, FP32, *MODELS.get("".join(model), ()))
     seed = shared(*model, *DEEP, *ONE_STEP)
     common = (*model, *SHORT, *DATA[data], f"balancer={balancer}", f"megatron.pretrained_checkpoint={seed}")
-    if layout == "one-micro-batch" or ("cp" in layout and data != "masking"):
+    resized = layout == "one-micro-batch" or (layout, balancer) == ("ep", "adaptive")
+    if resized or ("cp" in layout and data != "masking"):
         common = (*common, *PER_TOKEN)
     if balancer == "adaptive":  # as many micro-batches as one rank has, in pieces of whole strides
         common = (*common, "megatron.seq_length=64")
@@ -312,6 +331,7 @@ def test_a_run_resumes_and_skips_steps_on_every_rank(tmp_path, padded):
         ("megatron.mtp_kl_loss_weight=0.5", "megatron.calculate_per_token_loss=true", CP),
         ("megatron.moe_expert_capacity_factor=1", "megatron.moe_z_loss_coeff=1e-3", TP),
         ("data=null", "megatron.mock_data=true", PP),
+        ("megatron.mlp_chunks_for_training=3", "megatron.dataloader_type=cyclic", TP),
     ],
     ids=" ".join,
 )
