@@ -17,7 +17,8 @@ LENGTHS = [5, 1, 40, 2, 16]
 
 
 def _packed_and_alone():
-    from megatron_patches.hardware import Hardware, adapt_megatron
+    from megatron_patches.hardware import Hardware
+    from megatron_patches.train.adapt import adapt_megatron
     from megatron_patches.train.whole_model import build_model
 
     adapt_megatron(Hardware())
