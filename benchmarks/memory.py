@@ -106,15 +106,15 @@ def start(function: Any, overrides: list[str]) -> Connection:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("words", nargs="*", help=f"overrides, and any of: {', '.join(SLICES)}")
+    parser.add_argument("arguments", nargs="*", help=f"overrides, and any of: {', '.join(SLICES)}")
     parser.add_argument("--cpu", action="store_true")
     options = parser.parse_args()
-    names = [word for word in options.words if "=" not in word] or DEFAULT_SLICES
+    names = [argument for argument in options.arguments if "=" not in argument] or DEFAULT_SLICES
     if unknown := set(names) - SLICES.keys():
         parser.error(f"unknown slice {unknown.pop()}")
     shared = [
         *(ON_A_CPU if options.cpu else ["device=cuda"]),
-        *(word for word in options.words if "=" in word),
+        *(argument for argument in options.arguments if "=" in argument),
     ]
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

@@ -41,17 +41,17 @@ FULL_DEPTH = sized(20, 2, 16, "megatron.moe_ffn_hidden_size=32", *SGD)
 WARM_UPS = [sized(4, size, size, "megatron.num_experts=16", *SGD) for size in (1, 2)]
 
 
-def timed_run(words, *options):
+def timed_run(arguments, *options):
     """Median seconds a step, and more, from a process of its own."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "benchmarks.step", "--into", folder, *options, *words]
+        command = [sys.executable, "-m", "benchmarks.step", "--into", folder, *options, *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
         if not Path(folder, "result.json").exists():
             sys.exit(done.stdout + done.stderr)
         return json.loads(Path(folder, "result.json").read_text())
 
 
-def train_and_time(words, folder, replay):
+def train_and_time(arguments, folder, replay):
     import torch
 
     from megatron_patches.config import load_config
@@ -87,7 +87,7 @@ def train_and_time(words, folder, replay):
         from benchmarks.gpu import tune_quickly
 
         tune_quickly()
-    train(load_config(words[0], [*words[1:], f"run.dir={folder}/run"]), callbacks)
+    train(load_config(arguments[0], [*arguments[1:], f"run.dir={folder}/run"]), callbacks)
 
 
 def replay_balancing(context, args):
@@ -143,10 +143,10 @@ def describe(result):
     return line
 
 
-def compare(name, words):
+def compare(name, arguments):
     seconds = []
     for kernels in ("auto", "megatron"):
-        result = timed_run([*words, f"kernels={kernels}"])
+        result = timed_run([*arguments, f"kernels={kernels}"])
         print(f"{name}, kernels={kernels}: {describe(result)}", flush=True)
         seconds.append(result["seconds"])
     print(f"Speed-up: {seconds[1] / seconds[0]:.1f}x")
@@ -154,7 +154,7 @@ def compare(name, words):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("words", nargs="*")
+    parser.add_argument("arguments", nargs="*")
     parser.add_argument("--slice", action="store_true")
     parser.add_argument("--balancer", action="store_true")
     parser.add_argument("--adaptive", action="store_true", help="with --balancer: also time `adaptive`")
@@ -162,12 +162,12 @@ def main():
     parser.add_argument("--into", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.into:
-        train_and_time(options.words, options.into, options.balancer)
+        train_and_time(options.arguments, options.into, options.balancer)
     if options.warm_up:
         with ThreadPoolExecutor() as pool:
             list(pool.map(timed_run, WARM_UPS))
-    if options.words:
-        compare(" ".join(options.words), options.words)
+    if options.arguments:
+        compare(" ".join(options.arguments), options.arguments)
     if options.slice:
         compare("Four layers and MTP of Small, 768 experts, SGD", SLICE)
     balancers = [["balancer=id"]] + [["balancer=adaptive", "balancer.calibration=0"]] * options.adaptive

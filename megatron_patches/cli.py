@@ -115,7 +115,7 @@ def plan(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def wrap(
-    words: Annotated[list[str], Argument(metavar="[KEY=VALUE]... SCRIPT [SCRIPT ARGUMENTS]...")],
+    arguments: Annotated[list[str], Argument(metavar="[KEY=VALUE]... SCRIPT [SCRIPT ARGUMENTS]...")],
 ) -> None:
     """Run your own Megatron script, unmodified, with a balancer and our metrics.
 
@@ -123,7 +123,7 @@ def wrap(
     """
     from megatron_patches.train.wrap import wrap_script
 
-    wrap_script(words)
+    wrap_script(arguments)
 
 
 @app.command()
@@ -148,7 +148,7 @@ def inspect(
     tokens: Annotated[int, Option(min=1, help="How many tokens to read.")] = 65_536,
     out: Annotated[Path, Option(help="The plot to write.")] = Path("inspect.png"),
 ) -> None:
-    """Per layer at inference: inactive experts, top-K entropy and whole-pool entropy."""
+    """Measure each layer at inference: inactive experts, top-K entropy and whole-pool entropy."""
     from megatron_patches.inspection import inspect_run
 
     inspect_run(run, data, tokens, out)
@@ -222,8 +222,8 @@ def study(
     """Compare all balancers over scenarios and seeds. The same command resumes."""
     from megatron_patches.study import run_study
 
-    words = ([config] if config else []) + (overrides or [])
-    run_study(words, out, seeds, only or [], other, jobs)
+    arguments = ([config] if config else []) + (overrides or [])
+    run_study(arguments, out, seeds, only or [], other, jobs)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ BALANCERS = ("aux_loss", "sign", "quantile", "id", "adaptive")
 
 
 def run_demo(out: Path, config: str = "tiny", balancers: Sequence[str] = BALANCERS) -> None:
-    """Finished runs are kept and stopped ones resume, so the same call always ends with the report."""
+    """Train the runs that are missing or stopped, and compare all of them."""
     report, plot = out / "report.html", out / "maxvio.png"
     for path in (report, plot):
         require_replaceable(path)

@@ -36,7 +36,7 @@ class Format:
         return content
 
     def write(self, folder: Path, content: dict[str, Any]) -> dict[str, Any]:
-        """Returns what `read` will."""
+        """Write the file with its version, and return what `read` will."""
         content = {"format": self.version} | content
         write_atomically(folder / self.file, json.dumps(content, indent=1).encode())
         return content

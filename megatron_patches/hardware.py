@@ -49,7 +49,7 @@ class Hardware:
 
 
 def choose_hardware(device: str, backend: str | None = None) -> Hardware:
-    """GPUs if there are any. The CPU only if it was asked for, or nothing points to a GPU."""
+    """Choose GPUs if there are any, and the CPU only if it is asked for or nothing points to a GPU."""
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return Hardware()

@@ -36,7 +36,7 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 @dataclass(frozen=True)
 class Inspection:
-    """Arrays have one entry for each MoE layer of the backbone. Entropies are token means, in nats."""
+    """The results, with one entry for each MoE layer of the backbone. Entropies are means, in nats."""
 
     step: int
     tokens: int
@@ -71,7 +71,7 @@ def inspect_run(run: Path, data: str | None, tokens: int, out: Path) -> Inspecti
 
 
 def measure(run: Path, data: str | None, tokens: int) -> Inspection:
-    """Prefill with the saved bias. A process calls this once."""
+    """Run tokens through the model with the saved bias. A process calls this once."""
     info, config = RUN.read(run), load_config(run / CONFIG_FILE)
     settings = info["settings"]
     if not config.megatron.get("num_layers"):
@@ -205,7 +205,7 @@ _SCORES = {"sigmoid": torch.sigmoid, "softmax": lambda logits: logits.softmax(-1
 
 
 def _entropy_sum(weights: Tensor) -> Tensor:
-    """Over the rows, each normalised first. A row of zeros counts as 0."""
+    """Sum the rows' entropies, each row normalised first. A row of zeros counts as 0."""
     return torch.special.entr(torch.nn.functional.normalize(weights.float(), p=1, eps=1e-30)).double().sum()
 
 

@@ -31,9 +31,11 @@ STOP_SECONDS = 15
 class Training:
     """One `idbal train`, followed through its run folder and its output."""
 
-    def __init__(self, name: str, words: list[str], folder: Path, after: "Training | None" = None) -> None:
-        """`words` are its config and overrides. It waits for the training `after` to finish."""
-        self.name, self.words, self.folder, self.after = name, words, folder, after
+    def __init__(
+        self, name: str, arguments: list[str], folder: Path, after: "Training | None" = None
+    ) -> None:
+        """`arguments` are its config and overrides. It waits for the training `after` to finish."""
+        self.name, self.arguments, self.folder, self.after = name, arguments, folder, after
         self.process: subprocess.Popen[bytes] | None = None
         self._lines_seen = 0
 
@@ -49,7 +51,7 @@ class Training:
                 "-m",
                 "megatron_patches",
                 "train",
-                *self.words,
+                *self.arguments,
                 f"run.dir={self.folder.absolute()}",
             ],
             stdin=subprocess.DEVNULL,
@@ -93,7 +95,7 @@ def train_all(
     gpus: Sequence[str] = (),
     keep_going: bool = False,
 ) -> None:
-    """Finished runs are kept, and stopped ones resume. By default a run has a core; `gpus` are shared out.
+    """Train or resume all unfinished runs. By default a run has a core; `gpus` are shared out.
 
     A failure stops all runs. With `keep_going`, one that comes after the run's first step is only printed:
     a model that diverges says nothing of the others, but a config that is refused does.
@@ -157,7 +159,7 @@ def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str
 
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    """On SIGTERM a run saves and stops. A second Ctrl-C does not wait for that."""
+    """Ask the runs to save and stop, and wait for them unless Ctrl-C comes again."""
     running = [process for process in processes if process.poll() is None]
     with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
         for process in running:
@@ -171,7 +173,7 @@ def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _usable_cores() -> int:
-    """A container sees all of its host's cores, even when its quota covers only a few."""
+    """The cores that this process may use. A container sees all of its host's, whatever its quota."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):  # no cgroup, or the quota is "max"
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -43,7 +43,7 @@ class QuantileBalancer(Balancer[BiasState, Tensor]):
         return ScoreHistogram(self.histogram, self.bins, self.bounds)
 
     def scaled(self, factor: float) -> Self:
-        """The gain of this rule is `1 - rho`."""
+        """This rule with its gain, `1 - rho`, multiplied by `factor`."""
         return replace(self, rho=max(0.0, 1 - (1 - self.rho) * factor))
 
     @staticmethod

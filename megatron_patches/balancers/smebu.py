@@ -16,7 +16,7 @@ class SMEBUState(NamedTuple):
 
 @dataclass(frozen=True)
 class SMEBUBalancer(Balancer[SMEBUState, None]):
-    """The defaults are Trinity Large's.
+    """Move the bias by a momentum of soft-clamped errors. The defaults are Trinity Large's.
 
     momentum = beta * momentum + (1 - beta) * centre(rate * tanh(kappa * e))
     b += momentum

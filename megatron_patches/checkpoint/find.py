@@ -41,7 +41,7 @@ def last_whole(root: Path) -> Path | None:
 
 
 def read_last_whole[T](run: Path, read: Callable[[Path], T]) -> T:
-    """A run that is still training deletes a checkpoint once it has saved the next: then read that one."""
+    """Call `read` on the last whole checkpoint, and on the next if a live run deletes that one."""
     attempts = 0
     while checkpoint := last_whole(run / CHECKPOINTS):
         try:

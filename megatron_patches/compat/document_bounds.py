@@ -27,7 +27,7 @@ class Documents(PackedSeqParams):
 
 
 def find_documents(is_last_BS: Tensor, own_S: Tensor | slice = slice(None)) -> Documents:
-    """From a host tensor over whole sequences. `own_S` picks this context-parallel rank's positions."""
+    """Build `Documents` from a host mask. `own_S` picks this context-parallel rank's positions."""
     is_first_BS = F.pad(is_last_BS[:, :-1], (1, 0), value=True)
     bounds = F.pad(is_first_BS.flatten().nonzero()[:, 0], (0, 1), value=is_last_BS.numel())
     return Documents(
@@ -41,7 +41,7 @@ def find_documents(is_last_BS: Tensor, own_S: Tensor | slice = slice(None)) -> D
 
 
 def to_device(tensor: Tensor) -> Tensor:
-    """A copy from pinned memory does not wait for the device."""
+    """Copy a tensor to the device through pinned memory, which does not wait for it."""
     return tensor.contiguous().pin_memory().cuda(non_blocking=True)
 
 

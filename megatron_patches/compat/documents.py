@@ -22,7 +22,7 @@ def keep_documents_apart(causal_attention: Callable[..., Tensor]) -> None:
 
 
 def shift_mtp_inputs_within_documents() -> None:
-    """MTP shifts the tokens left. Megatron stops that at the boundaries only in THD's layout."""
+    """Stop MTP's left shift at each boundary. Megatron does that only in THD's layout."""
     from megatron.core.transformer import multi_token_prediction
 
     @around(
@@ -39,7 +39,9 @@ def shift_mtp_inputs_within_documents() -> None:
 
 
 def keep_mtp_targets_within_documents() -> None:
-    """The label of a document's last token is the next one's first, and MTP would shift it inward.
+    """Mask the MTP targets that lie in the next document.
+
+    The label of a document's last token is the next one's first, and MTP would shift it inward.
 
     `mtp_input_mask` names the tokens that a target may be reached through. Given to the whole model, it
     fails under sequence parallelism, so only the loss gets it.
@@ -56,7 +58,7 @@ def keep_mtp_targets_within_documents() -> None:
 
 
 def mask_local_attention() -> None:
-    """Megatron's attention without Transformer Engine takes a dense mask, and no `packed_seq_params`."""
+    """Give Megatron's attention without Transformer Engine a dense mask, the only kind that it takes."""
     from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     @around(DotProductAttention, "forward", *_ATTENTION, "packed_seq_params")
@@ -69,7 +71,9 @@ def mask_local_attention() -> None:
 
 
 def pack_te_attention(causal_attention: Callable[..., Tensor]) -> None:
-    """Transformer Engine knows documents only as THD, and splits each one between context-parallel ranks.
+    """Pass the documents to Transformer Engine's attention.
+
+    Transformer Engine knows documents only as THD, and splits each one between context-parallel ranks.
 
     So the rows are joined around its call, and under context parallelism torch's attention runs instead.
     """
@@ -102,7 +106,7 @@ def pack_te_attention(causal_attention: Callable[..., Tensor]) -> None:
 
 @functools.cache
 def rotate_by_position_ids() -> None:
-    """Megatron's RoPE counts from the start of the sample, whatever `position_ids` say."""
+    """Make RoPE follow `position_ids`. Megatron's counts from the start of the sample."""
     from megatron.core.models.gpt import GPTModel
 
     @around(GPTModel, "_preprocess", "self", "input_ids", "position_ids")
@@ -118,7 +122,7 @@ def rotate_by_position_ids() -> None:
 
 @functools.cache
 def skip_steps_on_every_rank() -> None:
-    """For `iterations_to_skip`, Megatron advances the loader only on the first tensor-parallel rank."""
+    """Advance every rank's loader for `iterations_to_skip`, and not only the first tensor rank's."""
     from megatron.core.num_microbatches_calculator import get_num_microbatches
     from megatron.core.rerun_state_machine import get_rerun_state_machine
     from megatron.training import training

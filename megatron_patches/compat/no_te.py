@@ -16,7 +16,7 @@ def run_without_te(rms_norm: type) -> None:
 
 
 def replace_rms_norm(norm: type) -> None:
-    """Megatron's torch norm refuses zero-centring and sequence parallelism."""
+    """Use `norm` as RMSNorm. Megatron's torch norm refuses zero-centring and sequence parallelism."""
     from megatron.core.models.backends import LocalSpecProvider
 
     @around(LocalSpecProvider, "layer_norm", "self", "rms_norm")
@@ -25,7 +25,7 @@ def replace_rms_norm(norm: type) -> None:
 
 
 def allow_mtp_without_te() -> None:
-    """While it builds an MTP layer, Megatron calls `isinstance` with classes that are mocks without TE."""
+    """Skip a check in MTP's constructor, which calls `isinstance` with TE's classes or their mocks."""
     from megatron.core.transformer import multi_token_prediction
 
     replace(multi_token_prediction, "is_inference_column_parallel_linear", lambda module: False)
@@ -33,7 +33,10 @@ def allow_mtp_without_te() -> None:
 
 @functools.cache
 def supply_delta_net_operators(fla: bool) -> None:
-    """Gated DeltaNet demands fla even on its `torch` back end, at paths that fla 0.6 no longer has."""
+    """Give Gated DeltaNet fla's operators, or ours.
+
+    Gated DeltaNet demands fla even on its `torch` back end, at paths that fla 0.6 no longer has.
+    """
     from megatron.core.ssm.gated_delta_net import common, gdn
 
     from megatron_patches.kernels import delta_rule
@@ -57,7 +60,7 @@ def run_on_torch_adam() -> None:
 
 
 def fuse_torch_adam() -> None:
-    """Megatron falls back to torch's unfused AdamW, which makes ten passes over every expert."""
+    """Make torch's AdamW fused. Megatron's unfused fallback makes ten passes over every expert."""
 
     @around(torch.optim.AdamW, "__init__", "self", "params")
     def fused(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -65,7 +68,7 @@ def fuse_torch_adam() -> None:
 
 
 def resume_distributed_optimizer_on_torch_adam() -> None:
-    """Two faults of Megatron's distributed optimizer over torch's Adam.
+    """Let Megatron's distributed optimizer resume over torch's Adam.
 
     It asserts when asked for its state before the first step, which loading does. And after loading,
     all parameters share one `step` tensor, which then silently advances once per parameter.

@@ -12,7 +12,9 @@ _EMBEDDED, _MASK = 0, 5
 
 @functools.cache
 def scatter_padding_mask_on_every_stage() -> None:
-    """Under sequence parallelism Megatron cuts the mask to a rank's tokens only where it embeds them.
+    """Cut the padding mask to this rank's tokens on every pipeline stage.
+
+    Under sequence parallelism Megatron cuts the mask to a rank's tokens only where it embeds them.
 
     A later stage fails on the whole mask. One that a script has cut already stays as it is.
     """

@@ -16,7 +16,7 @@ from megatron_patches.compat.patch import around, replace
 
 @functools.cache
 def skip_compiling_prebuilt_helpers() -> None:
-    """Megatron runs `make` for its data set helpers. The wheel has them prebuilt, and no Makefile."""
+    """Skip Megatron's `make` for its data set helpers: the wheel has them built, and no Makefile."""
     from megatron.core.datasets import utils
 
     @around(utils, "compile_helpers")
@@ -49,7 +49,7 @@ def pickle_tensors_as_zip_files() -> None:
 
 @functools.cache
 def send_all_streams_between_stages(streams: int) -> None:
-    """Pipeline stages expect tensors of the hidden size; the gated residual sends all of its streams."""
+    """Widen what pipeline stages exchange, from the hidden size to all residual streams."""
     from megatron.core.pipeline_parallel import schedules
 
     @around(schedules, "_get_pipeline_hidden_size", "config")
@@ -58,7 +58,10 @@ def send_all_streams_between_stages(streams: int) -> None:
 
 
 def set_steps_of_sample_schedule(steps: int) -> None:
-    """For `train_samples` under a batch-size schedule, Megatron asks a calculator that it has yet to make."""
+    """Tell Megatron how many steps the run has.
+
+    For `train_samples` under a batch-size schedule, Megatron asks a calculator that it has yet to make.
+    """
     from megatron.training.config import container
 
     @around(container, "update_train_iters", "train")
@@ -88,7 +91,7 @@ def review_checkpoint_requests(review: Callable[[dict[str, Any], str], None]) ->
 
 
 def note_training_inputs(loaders: Callable[..., None], arguments: Callable[..., None]) -> Callable[[], None]:
-    """No callback is given the data or the forward step, and `adaptive` calibrates with both.
+    """Report the data loaders and the forward step, which calibration needs and no callback is given.
 
     `loaders` gets each model chunk's three data loaders, and `arguments` those of Megatron's `train`
     by name. Returns the function that takes the patches off again.
@@ -112,14 +115,14 @@ def note_training_inputs(loaders: Callable[..., None], arguments: Callable[..., 
 
 
 def replace_wandb_writer(writer: Any) -> None:
-    """Megatron logs to wandb unguarded, so a failure of wandb's service would end the training."""
+    """Make Megatron log to `writer`. With its own, a failure of wandb's service would end training."""
     from megatron.training import global_vars
 
     replace(global_vars, "_GLOBAL_WANDB_WRITER", writer)
 
 
 def add_callback_to_pretrain(callback: Any) -> None:
-    """For `idbal wrap`: a script that we may not edit calls `pretrain` without our callback."""
+    """Add `callback` to every call of `pretrain`, for a script that `idbal wrap` may not edit."""
     import megatron.training
     from megatron.training import training
     from megatron.training.callbacks import normalize_callbacks

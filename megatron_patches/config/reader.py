@@ -32,7 +32,7 @@ def presets() -> dict[str, Path]:
 
 
 def canonical(name: object) -> str:
-    """Keys and choices ignore letter case, and a dash is an underscore."""
+    """Normalise a key or a choice: letter case is ignored, and a dash is an underscore."""
     return str(name).strip().lower().lstrip("-").replace("-", "_")
 
 
@@ -42,7 +42,10 @@ def read_tree(source: str | Path, overrides: Iterable[str] = ()) -> Tree:
 
 
 def apply_overrides(tree: Tree, overrides: Iterable[str]) -> Tree:
-    """Their order matters only for the same key: `balancer.rate=1 balancer=sign` keeps the rate."""
+    """Apply `key=value` arguments to a mapping.
+
+    Their order matters only for the same key: `balancer.rate=1 balancer=sign` keeps the rate.
+    """
     update: Tree = {}
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -72,7 +75,7 @@ def merge(base: Tree, update: Tree) -> Tree:
 
 
 def _merge_mappings(base: Tree, update: Tree) -> Tree:
-    """Later keys come last. An empty section, such as one whose lines are all comments, changes nothing."""
+    """Merge recursively, with later keys last. An empty section changes nothing."""
     merged = dict(base)
     for key, value in update.items():
         if key == "balancer":

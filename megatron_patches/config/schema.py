@@ -136,6 +136,6 @@ def _build_balancer(tree: Tree) -> tuple[Balancer, list[GainChange]]:
 
 
 def default_folder(config: Config, settings: Tree) -> str:
-    """The same command resumes its folder, and any other command gets a folder of its own."""
+    """Name a run folder after a hash of the settings, so that only the same command resumes it."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     return f"runs/{config.experiment}-{config.balancer.name}-{digest[:6]}"

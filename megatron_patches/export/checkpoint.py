@@ -50,7 +50,7 @@ class Checkpoint:
         return tuple(self._entries[key].size[len(place) :])
 
     def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Needs memory for the result and for one chunk."""
+        """Read a tensor, with memory for the result and for one chunk."""
         key, place = self.tensors[name]
         shape = self.shape(name)
         target = torch.empty((1,) * len(place) + shape, dtype=dtype)
@@ -67,7 +67,7 @@ class Checkpoint:
 
 
 class _Into(dcp.DefaultLoadPlanner):
-    """`dcp.load` reads the index anew for each call, and only whole tensors."""
+    """A planner that reads into given tensors. `dcp.load` rereads the index, and takes only whole ones."""
 
     def __init__(self, target: Tensor) -> None:
         super().__init__()

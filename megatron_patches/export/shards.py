@@ -29,7 +29,7 @@ def parse_size(text: str) -> int:
 
 
 class Shards:
-    """A shard holds at most `limit` bytes, or one tensor that is larger."""
+    """The files of weights. Each holds at most `limit` bytes, or one tensor that is larger."""
 
     def __init__(self, checkpoint: Checkpoint, config: dict[str, Any], limit: int) -> None:
         self.checkpoint, self.config = checkpoint, config
@@ -80,7 +80,10 @@ class Shards:
         return torch.float32 if name.endswith(FP32_WEIGHTS) else self.dtype
 
     def _read(self, name: str) -> Tensor:
-        """Matrices are converted as they are read, so none is held twice. Vectors may have to stay exact."""
+        """Read a source tensor.
+
+        Matrices are converted as they are read, so none is held twice. Vectors may have to stay exact.
+        """
         return self.checkpoint.read(
             name, self.dtype if len(self.checkpoint.shape(name)) > 1 else torch.float32
         )

@@ -12,7 +12,7 @@ SENTENCEPIECE_CODE = "tokenization_id_balancing.py"
 
 
 def find_tokenizer(run: Path, info: dict[str, Any], given: str | None, eod: str | None) -> Tokenizer | None:
-    """The run's own. A run on a plain Megatron data set has none, unless the user gives it."""
+    """Load the run's tokenizer. A run on a plain Megatron data set has none, unless it is given."""
     recorded = info.get("tokenizer")
     if not recorded:
         return load_tokenizer(given, eod) if given else None
@@ -25,7 +25,7 @@ def find_tokenizer(run: Path, info: dict[str, Any], given: str | None, eod: str 
 
 
 def tokenizer_files(tokenizer: Tokenizer, length: int) -> dict[str, Any]:
-    """By file name: bytes, or what to write as JSON."""
+    """The tokenizer's files by name: bytes, or what to write as JSON."""
     settings = {
         "eos_token": tokenizer.eod_token,
         "pad_token": tokenizer.eod_token,

@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 
 class Calibration:
-    """Make one before Megatron builds its data loaders.
+    """Runs the passes before step 1. Make one before Megatron builds its data loaders.
 
     It keeps none of them: a loader's workers ignore SIGTERM, so one that is alive at exit hangs the job.
     """
@@ -46,7 +46,7 @@ class Calibration:
     def run(
         self, controller: Controller, feedback: MicrobatchFeedback, say: Callable[[str], None] | None
     ) -> None:
-        """Each pass is one batch of Megatron's own evaluation, and one update."""
+        """Calibrate. Each pass is one batch of Megatron's own evaluation, and one update."""
         self._stop_noting()
         state, config = get_train_state(), get_run_config()
         if state.iteration > 0 or not feedback.calibration:
@@ -94,7 +94,7 @@ class Calibration:
 
 
 def _source(loader: Any) -> Source | None:
-    """Nothing for an `external` loader, which cannot be read twice."""
+    """A loader's data set; nothing for an `external` loader, which cannot be read twice."""
     if loader is None or get_run_config().data.dataloader.dataloader_type == "external":
         return None
     return Source(
@@ -103,7 +103,7 @@ def _source(loader: Any) -> Source | None:
 
 
 def _last_samples(source: Source | None, count: int) -> RerunDataIterator | None:
-    """Through a loader of its own, so that Megatron's stay where they are."""
+    """Iterate over a data set's end with a new loader, so that Megatron's stay where they are."""
     if source is None:
         return None
     size, group = len(source.dataset), parallel_state.get_data_parallel_group()

@@ -83,7 +83,7 @@ class BalancerCallback(Callback):
             upstream.replace_wandb_writer(self.log.wandb_failsafe.around(wandb))
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        """The model is built and loaded."""
+        """Make the controller and restore its state, now that the model is built and loaded."""
         self._end_review()
         padding.scatter_padding_mask_on_every_stage()
         config, balancer = get_model_config(context.model[0]), self.config.balancer

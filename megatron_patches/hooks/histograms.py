@@ -12,7 +12,7 @@ from megatron_patches.balancing.router_stats import Collector
 
 
 class Histograms(Collector):
-    """Megatron's routers fill the histograms, but refuse a padding mask: then we do."""
+    """Reads the histograms of Megatron's routers, and fills them under a padding mask, which those refuse."""
 
     def __init__(self, request: ScoreHistogram, counters: dict[int, Any], experts: int) -> None:
         """`counters` are those of this rank's biased routers, by their row."""
@@ -51,7 +51,7 @@ class Histograms(Collector):
             histogram_REB[row].copy_(router.qb_histogram)
 
     def read(self, table: Tensor) -> Tensor:
-        """The int32 histogram travels two bins to an int64; sums below 2**31 never carry over."""
+        """View the table as int32 bins. They travel two to an int64; sums below 2**31 never carry over."""
         return table.view(torch.int32).view(len(table), self.experts, -1)
 
     def biases_changed(self, bias_RE: Tensor) -> None:

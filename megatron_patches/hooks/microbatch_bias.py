@@ -29,7 +29,7 @@ _SURVEY = len(Survey._fields)
 
 
 class MicrobatchBias(Collector):
-    """A row of the table holds a router's offset, its logit_delta and its survey."""
+    """Collects `Evidence`. A row of the table holds a router's offset, logit delta and survey."""
 
     def __init__(self, counters: dict[int, MegatronRouterCounter], experts: int, optimizer: Any) -> None:
         """`counters` are those of this rank's biased routers, by their row."""
@@ -98,7 +98,7 @@ class Chunk:
 
     @property
     def was_bypassed(self) -> bool:
-        """Routers have run, but never inside the model's hooks, so there is no survey to size a move."""
+        """Whether routers have run outside the model's hooks only, which leaves no survey."""
         return self._has_routed and self._start_RE is None
 
     def finish(self) -> tuple[Tensor, Tensor, Tensor]:

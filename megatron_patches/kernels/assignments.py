@@ -17,7 +17,10 @@ class Assignments(NamedTuple):
 
 
 def sort_assignments(experts_TK: Tensor, experts: int) -> Assignments:
-    """The result stays on the tensor: the counter, the experts and the router's backward share one sort."""
+    """Sort assignments by expert.
+
+    The result stays on the tensor: the counter, the experts and the router's backward share one sort.
+    """
     known: Assignments | None = getattr(experts_TK, "assignments", None)
     if known is None:
         key_type = torch.int16 if experts < 2**15 else torch.int32  # a radix sort takes a pass per byte

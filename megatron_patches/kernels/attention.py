@@ -15,7 +15,10 @@ _ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBa
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
-    """From [time, batch, heads, dim] to [time, batch, heads * dim]. The queries are the last positions."""
+    """Attend causally.
+
+    From [time, batch, heads, dim] to [time, batch, heads * dim]. The queries are the last positions.
+    """
     square = len(query) == len(key)
     out = F.scaled_dot_product_attention(
         query.permute(1, 2, 0, 3),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def uses_triton(x: Tensor) -> bool:
-    """On a GPU in half precision. Everything else takes the torch reference."""
+    """Whether Triton runs: on a GPU in half precision. Everything else takes the torch reference."""
     return x.is_cuda and x.dtype in (torch.bfloat16, torch.float16)
 
 
@@ -22,7 +22,7 @@ def padded(size: int) -> int:
 
 
 def fitting_stages(x: Tensor, wanted: int, bytes_a_stage: int) -> int:
-    """Cards other than the H100 have less shared memory to pipeline loads in."""
+    """The pipeline depth that fits this card's shared memory, which may be less than the H100's."""
     return min(wanted, _shared_memory(x.device) // bytes_a_stage) if x.is_cuda else wanted
 
 

@@ -87,7 +87,10 @@ def gated_delta_rule(
 
 
 def fla_refuses_gated_backward() -> bool:
-    """On Hopper, Triton 3.4 to 3.7.0 miscompiles that kernel; fla then raises unless it has TileLang."""
+    """Whether fla refuses its gated backward kernel here.
+
+    On Hopper, Triton 3.4 to 3.7.0 miscompiles that kernel; fla then raises unless it has TileLang.
+    """
     from fla import utils
 
     miscompiles = utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
@@ -108,6 +111,6 @@ def _document_of(x: Tensor, cu_seqlens: Tensor) -> Tensor:
 
 
 def _refuse(options: dict[str, Any]) -> None:
-    """Megatron passes some of fla's other options, switched off."""
+    """Refuse any of fla's other options that is on. Megatron passes some, switched off."""
     if used := [name for name, value in options.items() if value is not None and value is not False]:
         raise NotImplementedError(f"Gated DeltaNet's torch operators do not implement this {used[0]}.")

@@ -145,7 +145,7 @@ def _add_weight_gradient(
 
 @triton.jit
 def _sum_by_token(rows, out, TOPK: tl.constexpr, HIDDEN: tl.constexpr, PADDED: tl.constexpr):
-    """Twice as fast as torch's `sum` over the middle of [T, K, H]."""
+    """Sum over the middle of [T, K, H], twice as fast as torch's `sum`."""
     token, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     total = tl.zeros((PADDED,), tl.float32)
     for rank in tl.static_range(TOPK):
@@ -168,11 +168,11 @@ class _Plan:
     def from_tokens(
         self, x: Tensor, weight: Tensor, width: int, gate_up: Any = None, scales: Any = None
     ) -> Tensor:
-        """[A, width], sorted by expert."""
+        """Multiply tokens by their experts' weights, into [A, width], sorted by expert."""
         return self._product(x, weight, gate_up, scales, width, gate_up is not None, True, 128)
 
     def to_tokens(self, rows: Tensor, weight: Tensor, hidden: int, forward: bool) -> Tensor:
-        """[T, hidden], summed over each token's experts."""
+        """Multiply sorted rows by their experts' weights, and sum them by token into [T, hidden]."""
         out = self._product(rows, weight, None, None, hidden, forward, False, 256)
         if self.topk == 1:
             return out

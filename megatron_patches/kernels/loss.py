@@ -18,7 +18,7 @@ MIN_CHUNK, MAX_CHUNK = 1024, 4096
 def linear_cross_entropy(
     x_TH: Tensor, weight_VH: Tensor, targets_T: Tensor, last_use: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Each token's fp32 loss, 0 where its target is negative, and its most likely word.
+    """Each token's fp32 loss, 0 where its target is negative, and its most likely next token.
 
     The losses must enter the objective with one common factor, as in any sum or mean; the backward
     pass asserts it. Of several uses of one weight, all but one can pass `last_use=False`, which saves
@@ -30,7 +30,7 @@ def linear_cross_entropy(
 
 
 def chunk_rows(tokens: int) -> int:
-    """Each chunk reads and writes the whole fp32 weight gradient, so chunks must not be small."""
+    """The rows of a chunk. Each reads and writes the whole fp32 weight gradient, so it is not small."""
     return min(MAX_CHUNK, max(MIN_CHUNK, tokens // 4))
 
 

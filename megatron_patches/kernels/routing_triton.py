@@ -17,7 +17,7 @@ def _top_k(
     logits, bias, weights, scores, experts,
     EXPERTS: tl.constexpr, PADDED: tl.constexpr, TOPK: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
-    """One token. A tie goes to the lower index, and NaN scores still give K different experts."""
+    """Pick one token's experts. A tie goes to the lower index, and NaN scores still give K of them."""
     token = tl.program_id(0).to(tl.int64)
     expert, slot = tl.arange(0, PADDED), tl.arange(0, SLOTS)
     keys = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=0.0))
@@ -124,5 +124,8 @@ class TritonRoute(torch.autograd.Function):
 
 
 def float32_product(left: Tensor, right: Tensor) -> Tensor:
-    """Tensor cores multiply half-precision inputs exactly and add in fp32, so nothing needs casting."""
+    """Multiply into fp32.
+
+    Tensor cores multiply half-precision inputs exactly and add in fp32, so nothing needs casting.
+    """
     return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()

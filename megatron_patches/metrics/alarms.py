@@ -47,7 +47,7 @@ class Alarm:
 
 
 class Alarms:
-    """Each kind fires when it begins, and again only after `window` quiet steps."""
+    """Raises each kind of alarm when it begins, and again only after `window` quiet steps."""
 
     def __init__(self, info: dict[str, Any], balancer: Balancer, window: int) -> None:
         self.names, self.experts, self.topk = router_names(info), info["experts"], info["topk"]
@@ -109,7 +109,7 @@ class Alarms:
                 return f"the biases span {severity:.3g}, and the scores less than 1"
 
     def _advice(self, kind: str, mean: dict[str, Any]) -> str:
-        """The rule overshoots, or it lags, or the router's weights move faster than any rule can follow."""
+        """What to change, by whether the rule overshoots, lags, or meets weights that move too fast."""
         lasting = mean["error_correlation"] > LASTING_CORRELATION
         if _overshoots(mean) or mean["bias_step"] > LARGE_BIAS_STEP:
             weaker = self.balancer.if_overshooting or f"Lower {self.gains or 'its gains'}."
@@ -120,7 +120,7 @@ class Alarms:
 
 
 def _overshoots(mean: dict[str, Any]) -> Any:
-    """Hardly any error grows in place, because the bias turns each one into its opposite."""
+    """Whether the bias turns errors into their opposites, so that hardly any grows in place."""
     correlation, bias_step = mean["error_correlation"], mean["bias_step"]
     # When a few experts take everything in turn, the correlation is near 0.
     jumps = (correlation < LASTING_CORRELATION) & (bias_step > LARGE_BIAS_STEP)

@@ -17,7 +17,7 @@ def router_groups(is_mtp: Array) -> dict[str, Array]:
 
 
 def describe_step(record: Any, is_mtp: Array, last_step: int) -> str:
-    """MaxVio is the mean over the backbone's routers."""
+    """One line about a step. Its MaxVio is the mean over the backbone's routers."""
     routers = next(iter(router_groups(is_mtp).values()))
     return (
         f"step {record['step']}/{last_step}  loss {record['lm_loss']:.3f}  "
@@ -26,7 +26,7 @@ def describe_step(record: Any, is_mtp: Array, last_step: int) -> str:
 
 
 class Summary:
-    """Takes step records a few at a time, in constant memory."""
+    """Summarises step records a few at a time, in constant memory."""
 
     def __init__(self, is_mtp: Array) -> None:
         self.groups = router_groups(is_mtp)
@@ -50,7 +50,7 @@ class Summary:
         return self
 
     def values(self, last: int = LAST) -> dict[str, float]:
-        """Keys such as `backbone/maxvio_worst`, `mtp/minvio_avg` and `lm_loss_last1k`."""
+        """The summaries, under keys such as `backbone/maxvio_worst` and `lm_loss_last1k`."""
         recent = {key: values[-last:] for key, values in self._recent.items() if len(values)}
         return (
             {f"{key}_worst": worst for key, worst in self._worst.items()}

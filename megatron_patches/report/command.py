@@ -13,7 +13,7 @@ from megatron_patches.report.table import Table
 
 
 def compare_runs(runs: Sequence[Path], out: Path, format: str = "text", plot: Path | None = None) -> None:
-    """With `format` csv or markdown, standard output holds only the table."""
+    """Print the table and write the report. With csv or markdown, stdout holds only the table."""
     require_replaceable(out)
     if plot is not None:
         if plot.suffix.lower() not in (".png", ".svg"):

@@ -115,7 +115,7 @@ class Comparison:
 
 
 def median_and_range(values: Iterable[Any]) -> tuple[Any, Any, Any]:
-    """Over the first axis, which holds the seeds. NaN in one seed gives NaN."""
+    """The median, least and greatest over the first axis, the seeds. NaN in one gives NaN."""
     stacked = np.array(list(values))
     if len(stacked) == 1:
         return stacked[0], stacked[0], stacked[0]
@@ -176,5 +176,5 @@ def _text(value: Any) -> str:
 
 
 def _printable(text: str) -> str:
-    """A folder's name can hold line breaks, terminal codes and bytes that are no text."""
+    """Replace what a folder's name can hold and text cannot: line breaks, terminal codes, bad bytes."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

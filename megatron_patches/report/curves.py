@@ -70,7 +70,7 @@ class Curve(NamedTuple):
 
 
 def curves(setting: Setting, chart: Chart) -> dict[str, Curve]:
-    """One for `backbone` and one for `mtp`; one for `model` if the signal is not a router's."""
+    """A chart's curves: for `backbone` and `mtp`, or for `model` if the signal is not a router's."""
     seeds = [getattr(member, chart.table) for member in setting.members]
     steps, shared = _shared_steps([np.array(table["step"]) for table in seeds])
     series = [_by_part(m, table, chart) for m, table in zip(setting.members, seeds, strict=True)]

@@ -70,7 +70,7 @@ def _curve(curve: Curve, seeds: int) -> dict[str, Any]:
 
 
 def _rounded(values: Array) -> list[float]:
-    """To five significant digits."""
+    """Round to five significant digits."""
     values = values.astype(np.float64)
     scale = 10.0 ** (4 - np.floor(np.log10(np.abs(np.where(values == 0, 1, values)))))
     return (np.round(values * scale) / scale).tolist()

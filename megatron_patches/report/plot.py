@@ -14,7 +14,7 @@ GREY = "#5b6472"
 
 
 def render_plot(comparison: Comparison, format: str) -> bytes:
-    """`format` is png or svg."""
+    """Draw the MaxVio curves. `format` is png or svg."""
     figure = Figure(figsize=(10, 3.9), dpi=130, layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     for axes, chart in zip(panels, (MAXVIO, WORST), strict=True):
@@ -36,7 +36,7 @@ def render_plot(comparison: Comparison, format: str) -> bytes:
 
 
 def style_panels(panels: Any, titles: list[str]) -> None:
-    """Panels over steps that share one logarithmic axis."""
+    """Style panels over steps that share one logarithmic axis."""
     for axes, title in zip(panels, titles, strict=True):
         axes.set(yscale="log", xlabel="step", xmargin=0)
         axes.set_title(title, loc="left", fontsize=11)
@@ -50,7 +50,7 @@ def style_panels(panels: Any, titles: list[str]) -> None:
 
 
 def save_figure(figure: Figure, lines: list[Any], names: list[str], format: str) -> bytes:
-    """With a legend below the panels."""
+    """Render a figure, with a legend below its panels."""
     legend = figure.legend(lines, names, loc="outside lower center", ncols=6, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)

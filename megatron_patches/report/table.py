@@ -39,7 +39,7 @@ class Table:
         self.has_seeds = any(len(setting.members) > 1 for setting in self.settings)
 
     def text(self) -> str:
-        """The backbone above MTP, so that it fits a terminal."""
+        """The table for a terminal, with the backbone above MTP so that it fits."""
         blocks: list[str] = []
         for part, title in PARTS.items():
             columns = [c for c in self.columns if c.part == part or (not c.part and not blocks)]
@@ -72,7 +72,7 @@ class Table:
         return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
     def csv(self) -> str:
-        """Fixed headings and bare numbers, for programs."""
+        """The table for programs, with fixed headings and bare numbers."""
         ends = ("", "_min", "_max") if self.has_seeds else ("",)
         out, comparison = io.StringIO(), self.comparison
         writer = csv.writer(out, lineterminator="\n")
@@ -148,7 +148,7 @@ def _range(row: dict[Column, tuple[float, float, float]], column: Column) -> str
 
 
 def _aligned(lines: list[list[str]]) -> str:
-    """Two columns of text, then numbers."""
+    """Align rows of two columns of text, then numbers."""
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(f"{cell:{'<' if i < 2 else '>'}{widths[i]}}" for i, cell in enumerate(cells)).rstrip()
@@ -162,5 +162,5 @@ def _escape_markdown(text: str) -> str:
 
 
 def _escape_formula(text: str) -> str:
-    """A spreadsheet would run it otherwise."""
+    """Escape text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text

@@ -53,7 +53,7 @@ class Table:
         return record
 
     def sync(self) -> None:
-        """Also keeps a spare copy of the last record: a checkpoint's own step is never trained again."""
+        """Flush to disk, and keep a spare copy of the last record, whose step is never trained again."""
         with self.path.open("ab") as file:
             os.fsync(file.fileno())
         write_atomically(self._spare, self.read()[-1:].tobytes())

@@ -33,13 +33,13 @@ Trainings = dict[tuple[str, str, int], Training]
 
 
 def run_study(
-    words: list[str], out: Path, seeds: int, only: list[str], other: Path | None, jobs: int | None
+    arguments: list[str], out: Path, seeds: int, only: list[str], other: Path | None, jobs: int | None
 ) -> None:
-    """`words` are a config, if any, and its overrides. The results include the runs of earlier calls."""
-    if not words or ("=" in words[0] and not Path(words[0]).is_file()):
-        words = ["study-large" if _gpus(load_config("study", words)) else "study", *words]
-    config = load_config(words[0], words[1:])
-    _refuse_own_settings(config, words[1:])
+    """Train the chosen arms, and report all runs so far. `arguments` are a config and overrides."""
+    if not arguments or ("=" in arguments[0] and not Path(arguments[0]).is_file()):
+        arguments = ["study-large" if _gpus(load_config("study", arguments)) else "study", *arguments]
+    config = load_config(arguments[0], arguments[1:])
+    _refuse_own_settings(config, arguments[1:])
     scenarios = design(config)
     wanted = _select(scenarios, only)
     data = select_data(config.data, print)
@@ -52,7 +52,7 @@ def run_study(
         assert data.tokenizer_file is not None
         print(f"Preparing the text for continued pretraining in {other_data}", flush=True)
         prepare(texts, other_data, str(data.tokenizer_file.parent))
-    trainings = _trainings(words, scenarios, seeds, out, other_data)
+    trainings = _trainings(arguments, scenarios, seeds, out, other_data)
     chosen = [training for key, training in trainings.items() if key[:2] in wanted]
     train_all(chosen, jobs, _gpus(config), keep_going=True)
     _write_results(scenarios, out)
@@ -80,9 +80,9 @@ def _select(scenarios: dict[str, Arms], only: list[str]) -> set[tuple[str, str]]
     every = [(scenario, arm) for scenario, arms in scenarios.items() for arm in arms]
     names = {pair: (*pair, "/".join(pair)) for pair in every}
     wanted = set() if only else set(every)
-    for word in only:
-        if not (found := {pair for pair in every if canonical(word) in map(canonical, names[pair])}):
-            raise unknown("scenario or arm", word, dict.fromkeys(name for pair in every for name in pair))
+    for argument in only:
+        if not (found := {pair for pair in every if canonical(argument) in map(canonical, names[pair])}):
+            raise unknown("scenario or arm", argument, dict.fromkeys(name for pair in every for name in pair))
         wanted |= found
     return wanted | ({(STANDARD, PRETRAINED_BY)} if any(pair[0] == CONTINUED for pair in wanted) else set())
 
@@ -127,7 +127,7 @@ def _identities(other: Path | None, texts: list[Path]) -> list[str]:
 
 
 def _claim(out: Path, config: Config, data: Selection, other: list[str]) -> None:
-    """Finished runs are never started again, so nothing else would notice that they had other settings."""
+    """Record the study's settings, or refuse other ones. Finished runs would not notice them."""
     settings = {f"megatron.{name}": _as_number(value) for name, value in config.megatron.items()}
     settings |= {
         "data": data.fingerprint,
@@ -153,21 +153,23 @@ def _claim(out: Path, config: Config, data: Selection, other: list[str]) -> None
 
 
 def _as_number(value: Any) -> Any:
-    """An override arrives as text, and the same value in a file as a number."""
+    """A value as a float where it is one: an override arrives as text, and YAML as a number."""
     try:
         return float(value)
     except (TypeError, ValueError):
         return value
 
 
-def _trainings(words: list[str], scenarios: dict[str, Arms], seeds: int, out: Path, other: Path) -> Trainings:
-    """Seed by seed, so that a study that is stopped early has every arm."""
+def _trainings(
+    arguments: list[str], scenarios: dict[str, Arms], seeds: int, out: Path, other: Path
+) -> Trainings:
+    """List the trainings seed by seed, so that a study that is stopped early has every arm."""
     trainings: Trainings = {}
     for seed in range(1, seeds + 1):
         for scenario, arms in scenarios.items():
             for arm, overrides in arms.items():
                 name, start = f"{scenario}/{arm}/seed{seed}", None
-                own = [*words, *overrides, f"megatron.seed={seed}", f"wandb.name={name}"]
+                own = [*arguments, *overrides, f"megatron.seed={seed}", f"wandb.name={name}"]
                 if scenario == CONTINUED:
                     start = trainings[STANDARD, PRETRAINED_BY, seed]
                     own += [

@@ -15,7 +15,7 @@ PLOTTED = ("aux_loss", "sign", "frozen", "quantile", "id", "adaptive")
 
 
 def verdicts(results: Results) -> str:
-    """`adaptive` against the best rival. A verdict needs all three scenarios."""
+    """A table of `adaptive` against the best rival. A verdict needs all three scenarios."""
     scenarios = [scenario for scenario in FROM_SCRATCH if scenario in results.runs]
     balance = [["Times lower than the best rival", *scenarios, "Geometric mean", "Target", ""]]
     for target in TARGETS:
@@ -37,7 +37,7 @@ def verdicts(results: Results) -> str:
 
 
 def scenario_table(results: Results, scenario: str) -> str:
-    """Geometric means over the seeds. Worst also has its range, since it is the least steady."""
+    """A table of geometric means over the seeds. Worst, the least steady, also has its range."""
     rows = [[scenario, "Seeds", *MEASURES.values()]]
     for arm, seeds in results.runs[scenario].items():
         cells = {
@@ -75,7 +75,7 @@ def _number(value: float, name: str) -> str:
 
 
 def _table(rows: Iterable[list[str]]) -> str:
-    """Aligned, so that it also reads in a terminal."""
+    """A Markdown table, aligned so that it also reads in a terminal."""
     head, *body = rows
     widths = [max(3, *map(len, column)) for column in zip(head, *body, strict=True)]
     lines = (head, ["-" * width for width in widths], *body)

@@ -102,7 +102,7 @@ class Results:
         return [figures[name] for figures in self.figures[scenario][arm].values()]
 
     def contest(self, scenario: str, name: str, arm: str = "adaptive") -> Contest | None:
-        """Against whichever rival is best in this scenario and in this measure."""
+        """Compare an arm with whichever rival is best in this scenario and in this measure."""
         arms = self.figures.get(scenario, {})
         rivals = [rival for rival in RIVALS if rival in arms]
         seeds = sorted(set(arms.get(arm, ())).intersection(*(arms[rival] for rival in rivals)))

@@ -38,7 +38,7 @@ class Datasets(Callback):
         self.cache_key = ""
 
     def on_data_init_start(self, context: CallbackContext) -> None:
-        """The checkpoint is loaded."""
+        """Choose the cache and the order, now that the checkpoint is loaded, and report the epochs."""
         args, data = get_args(), get_run_config().data
         key = [self.cache_key]
         dist.broadcast_object_list(key, src=args.world_size - 1)
@@ -98,7 +98,7 @@ def _with_equal_weights(config: Any, samples: list[Any]) -> Any:
 
 
 def _samples_needed(asked: Any) -> list[Any]:
-    """Megatron's own count assumes that batch sizes and validation never change during a run."""
+    """The samples that each part must have. Megatron assumes that batch sizes never change."""
     args, state, (train, valid, test) = get_args(), get_train_state(), asked
     if not args.phase_transition_iterations:
         train = batches.total_samples(vars(args), state.iteration, state.consumed_train_samples)
@@ -112,7 +112,7 @@ def _samples_needed(asked: Any) -> list[Any]:
 
 
 def _shuffled_together() -> list[Any]:
-    """A checkpoint of stock Megatron or of release 0.2.0 goes on in the order of the job that saved it."""
+    """The loaded checkpoint's `SHUFFLED_TOGETHER`. For stock Megatron's or 0.2.0's, its job's length."""
     args, step, policy = get_args(), get_train_state().iteration, get_run_config().checkpoint
     if not step or step in (args.phase_transition_iterations or ()):
         return [0, 0, 0]

@@ -17,11 +17,11 @@ _NOT_FINITE = re.compile(r"Unexpected result .*message='found (NaN|Inf) in local
 
 
 class PeerDied(Exception):
-    """Its argument is the rank."""
+    """Another rank has died. The argument is its number."""
 
 
 def cause_of(error: BaseException, output: Output, step: int) -> str:
-    """`step` is the one that was being trained."""
+    """The message for an error. `step` is the one that was being trained."""
     if isinstance(error, KeyboardInterrupt):
         return f"interrupted. {_RESUME}"
     if isinstance(error, UserError):

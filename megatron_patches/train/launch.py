@@ -60,7 +60,7 @@ def _default_environment(config: Config) -> None:
 
 
 def _fail(error: BaseException, output: Output, session: Any) -> NoReturn:
-    """Leaves without Python's clean-up, in which process groups wait for ranks that are gone."""
+    """Print the cause and exit. Python's clean-up is skipped: it would wait for ranks that are gone."""
     _failing.acquire()  # the first thread to fail tells the cause
     try:
         cause = cause_of(error, output, session.step if session is not None else 0)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 class Output:
-    """From its creation, all that this process prints goes to the log; `console` is the real stdout.
+    """Sends all that this process prints to the log. `console` is the real stdout.
 
     Native code keeps the real stderr, so NCCL's and CUDA's fatal messages are still seen.
     """

@@ -48,7 +48,7 @@ def tokens_an_epoch(dataset: Any) -> int:
 
 
 def _indices(dataset: Any, epochs: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Samples are cut from the documents of all epochs in a row, so no token is lost at an epoch's end."""
+    """Megatron's three indices. Samples are cut from all epochs in a row, so no token is lost."""
     from megatron.core.datasets.helpers import build_sample_idx  # Megatron may first have to compile it
 
     length, extra = dataset.config.sequence_length, dataset.config.add_extra_token_to_sequence

@@ -19,7 +19,7 @@ Blend = tuple[list[str], list[float] | None]
 
 
 def validation_flags(flags: Flags, user: Flags) -> Flags:
-    """Megatron would die at the first validation without data for it, before that step's save."""
+    """Turn validation off without data for it. Megatron would die at the first, before saving."""
     if any(flags.get(name) for name in ("valid_data_path", "per_split_data_args_path", "mock_data")):
         return {}
     if flags.get("split") and _shares(flags)[1]:
@@ -33,7 +33,7 @@ def validation_flags(flags: Flags, user: Flags) -> Flags:
 
 
 def blends(config: Any) -> list[Blend | None]:
-    """One for each part. `config` is Megatron's `GPTDatasetConfig`, whichever flags named the data."""
+    """Each part's blend. `config` is Megatron's `GPTDatasetConfig`, whichever flags named the data."""
     return list(config.blend_per_split or [config.blend] * len(_PARTS))
 
 
@@ -46,7 +46,7 @@ def local_prefixes(config: Any) -> list[str]:
 
 
 def refuse_empty_parts(config: Any) -> None:
-    """Megatron splits by document, and looks for ever for samples in a part that gets none."""
+    """Refuse a split that gives a part no document. Megatron would look for its samples for ever."""
     for prefix in local_prefixes(config) if config.blend else ():
         count = count_sequences(prefix)
         for part, span in zip(_PARTS, config.split_matrix, strict=True):

@@ -19,7 +19,7 @@ _FOREVER = timedelta(days=3650)
 
 
 class Watchdog:
-    """Calls `on_death(rank)` from a thread. It must end this process, which passes the news on."""
+    """Calls `on_death(rank)` from a thread. That must end this process, which passes the news on."""
 
     def __init__(self, timeout: timedelta, on_death: Callable[[int], None]) -> None:
         store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
@@ -39,7 +39,7 @@ class Watchdog:
                 self._links.append((pair, side, watcher))
 
     def leave(self) -> None:
-        """Every rank calls this when it has nothing left to wait for."""
+        """Stop watching. Every rank calls this when it has nothing left to wait for."""
         self._is_leaving = True  # a neighbour that has our farewell may reset the connection
         for pair, side, _ in self._links:
             with contextlib.suppress(RuntimeError):

@@ -27,15 +27,15 @@ _LAUNCHER_VARIABLES = ("WORLD_SIZE", "MASTER_ADDR", "SLURM_PROCID", "OMPI_COMM_W
 _NO_PRETRAIN = "calling megatron.training.pretrain in this process, so nothing is balanced"
 
 
-def wrap_script(words: list[str]) -> None:
-    """`words` are our settings, then the script, then its own arguments."""
-    config, script, arguments = split_words(words)
+def wrap_script(arguments: list[str]) -> None:
+    """Run the script. `arguments` are our settings, then the script, then its own arguments."""
+    config, script, its_own = split_arguments(arguments)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()
     if not any(name in os.environ for name in _LAUNCHER_VARIABLES):
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # one rank, on any free port
     # As under `python SCRIPT`, and before Megatron is imported: a checkout has its own beside the script.
-    sys.argv[:] = [script, *arguments]
+    sys.argv[:] = [script, *its_own]
     sys.path.insert(0, str(Path(script).resolve().parent))
     watch = _install(config, script)
     try:
@@ -49,11 +49,15 @@ def wrap_script(words: list[str]) -> None:
         raise UserError(f"{script} ended without {_NO_PRETRAIN}.")
 
 
-def split_words(words: list[str]) -> tuple[Config, str, list[str]]:
-    overrides = list(takewhile(lambda word: re.match(r"[\w.-]+=", word) and not Path(word).is_file(), words))
-    script, *arguments = words[len(overrides) :] or [""]
-    if script == "--" and arguments:
-        script, *arguments = arguments
+def split_arguments(arguments: list[str]) -> tuple[Config, str, list[str]]:
+    overrides = list(
+        takewhile(
+            lambda argument: re.match(r"[\w.-]+=", argument) and not Path(argument).is_file(), arguments
+        )
+    )
+    script, *its_own = arguments[len(overrides) :] or [""]
+    if script == "--" and its_own:
+        script, *its_own = its_own
     tree = apply_overrides({}, overrides)
     for key in tree:
         if key in _THE_SCRIPTS_OWN:
@@ -64,7 +68,7 @@ def split_words(words: list[str]) -> tuple[Config, str, list[str]]:
         problem = f"The script {script} does not exist" if script else "No script is given"
         raise UserError(f"{problem}. Usage: idbal wrap [KEY=VALUE]... SCRIPT.py [SCRIPT ARGUMENTS]...")
     fixed = {"architecture": "megatron", "kernels": "megatron"}
-    return build_config({"experiment": Path(script).stem} | tree | fixed), script, arguments
+    return build_config({"experiment": Path(script).stem} | tree | fixed), script, its_own
 
 
 def _install(config: Config, script: str) -> Any:
@@ -88,7 +92,7 @@ def _install(config: Config, script: str) -> Any:
         raise UserError(f"{script} trains without {_NO_PRETRAIN}.")
 
     class Watch(Callback):
-        """A script with a loop of its own stops at its first step, not after its last."""
+        """Stops a script with a loop of its own at its first step, and not after its last."""
 
         pretrain_ran = False
         early_steps = register_optimizer_step_pre_hook(refuse_step)

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megatron_patches import load_run
 from megatron_patches.errors import UserError
-from megatron_patches.train.wrap import split_words
+from megatron_patches.train.wrap import split_arguments
 from tests.hooks.stock_models import DEEPSEEK, MIXTRAL, SCRIPT, TOKENS_A_STEP, TOP_K
 from tests.support.ranks import on_ranks
 from tests.support.routing import Tape, assert_adaptive_replays
@@ -238,11 +238,11 @@ def test_the_callback_refuses_another_megatron():
 )
 def test_settings_that_do_not_apply_are_refused(words, message):
     with pytest.raises(UserError, match=message):
-        split_words(words)
+        split_arguments(words)
 
 
 def test_a_script_whose_name_looks_like_a_setting(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("lr=1.py").touch()
-    config, script, arguments = split_words(["balancer=sign", "lr=1.py", "x=1"])
+    config, script, arguments = split_arguments(["balancer=sign", "lr=1.py", "x=1"])
     assert (config.balancer.name, script, arguments) == ("sign", "lr=1.py", ["x=1"])

@@ -16,7 +16,7 @@ class IDBalancingQwen3NextConfig(Qwen3NextConfig):
 
 @strict
 class IDBalancingQwen4ExpConfig(Qwen4ExpTextConfig):
-    """Attention is dense here. The base class takes every attention layer for one with an indexer."""
+    """Qwen4-Exp's config with dense attention. The base class gives every attention layer an indexer."""
 
     model_type = "id_balancing_qwen4_exp"
 

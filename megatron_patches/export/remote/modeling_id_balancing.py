@@ -52,7 +52,10 @@ class Router(qwen3.Qwen3NextTopKRouter):
         return logits_TE, weights_TK * self.settings["scaling_factor"], experts_TK
 
     def _within_best_groups(self, merit_TE: Tensor) -> Tensor:
-        """A group counts with as many of its best experts as a token takes from a group on average."""
+        """Keep only the experts of each token's best groups.
+
+        A group counts with as many of its best experts as a token takes from a group on average.
+        """
         groups, kept = self.settings["groups"], self.settings["groups_per_token"]
         grouped = merit_TE.unflatten(1, (groups, -1))
         merit_TG = grouped.topk(self.top_k // kept).values.sum(-1)
@@ -60,7 +63,7 @@ class Router(qwen3.Qwen3NextTopKRouter):
         return (grouped + penalty_TG[..., None]).flatten(1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to`, `.half` and the like come through here: they may move the bias, but not round it."""
+        """Let `.to`, `.half` and the like move the bias, but not round it."""
         bias = self.expert_bias
         super()._apply(fn, recurse)
         if bias is not None and self.expert_bias is not None and self.expert_bias.dtype != bias.dtype:
@@ -71,7 +74,7 @@ class Router(qwen3.Qwen3NextTopKRouter):
 class _KeepsFastExperts:
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
-        """transformers decides this from a class's own source file, and would loop over the experts."""
+        """Allow fast experts. transformers would judge by this file alone, and loop over them."""
         return True
 
 
@@ -88,7 +91,7 @@ class IDBalancingQwen3NextForCausalLM(_KeepsFastExperts, qwen3.Qwen3NextForCausa
 
 
 class DenseQwen4ExpModel(_KeepsFastExperts, qwen4.Qwen4ExpTextModel):
-    """Qwen3-Next's attention is Qwen4-Exp's without the indexer, and takes an ordinary causal mask."""
+    """Qwen4-Exp with Qwen3-Next's attention, which has no indexer and takes an ordinary causal mask."""
 
     config_class = IDBalancingQwen4ExpConfig
     _can_record_outputs: ClassVar[dict[str, Any]] = qwen3.Qwen3NextModel._can_record_outputs | {
