@@ -48,6 +48,16 @@ def pickle_tensors_as_zip_files() -> None:
 
 
 @functools.cache
+def read_paths_of_python_3_13() -> None:
+    """Let Megatron read a checkpoint's index, in which Python 3.13 names a path's class by another module."""
+    from megatron.core.safe_globals import SafeDCPUnpickler
+
+    @around(SafeDCPUnpickler, "find_class", "self", "module", "name")
+    def public_module(original: Callable[..., Any], unpickler: Any, module: str, name: str) -> Any:
+        return original(unpickler, "pathlib" if module == "pathlib._local" else module, name)
+
+
+@functools.cache
 def send_all_streams_between_stages(streams: int) -> None:
     """Widen what pipeline stages exchange, from the hidden size to all residual streams."""
     from megatron.core.pipeline_parallel import schedules

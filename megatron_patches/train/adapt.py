@@ -21,6 +21,7 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     from megatron_patches.model.norm import RMSNorm
 
     no_te.run_without_te(RMSNorm)
+    upstream.read_paths_of_python_3_13()
     upstream.skip_compiling_prebuilt_helpers()
     if USING_PYTORCH_OPTIMIZER:
         no_te.run_on_torch_adam()

@@ -20,10 +20,10 @@ Blend = tuple[list[str], list[float] | None]
 
 def validation_flags(flags: Flags, user: Flags) -> Flags:
     """Turn validation off without data for it. Megatron would die at the first, before saving."""
-    if any(flags.get(name) for name in ("valid_data_path", "per_split_data_args_path", "mock_data")):
-        return {}
-    if flags.get("split") and _shares(flags)[1]:
-        return {}
+    sources = ("valid_data_path", "per_split_data_args_path", "mock_data")
+    if any(map(flags.get, sources)) or (flags.get("split") and _shares(flags)[1]):
+        # Megatron's full validation only works on a list of data sets, even if that holds one.
+        return {"multiple_validation_sets": True} if flags.get("full_validation") else {}
     if user.get("eval_iters"):
         raise UserError(
             f"megatron.eval_iters={user['eval_iters']} needs validation data, and neither megatron.split "

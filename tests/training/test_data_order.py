@@ -218,3 +218,10 @@ def test_a_run_knows_its_data_by_content(tmp_path, flag):
     numbered(tmp_path / "a", 100, first=1)
     train(tmp_path / "run", *named(tmp_path / "a")).refused("holds a run with other settings", "data: ")
     assert trained(tmp_path / "run", *named(tmp_path / "b")).steps.tolist() == [1, 2, 3, 4]
+
+
+def test_full_validation_reads_a_blend_without_weights_once(tmp_path):
+    sets = data(numbered(tmp_path / "a", 20), numbered(tmp_path / "b", 20, 20))
+    flags = ("megatron.split=80,20,0", "megatron.full_validation=true", "megatron.micro_batch_size=1")
+    validation = trained(tmp_path / "run", *PLAIN, sets, *flags).validation
+    assert validation["step"].tolist() == [2, 4] and np.isfinite(validation["lm_loss"]).all()
