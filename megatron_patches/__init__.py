@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from megatron_patches.runs.store import Run, load_run
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Run", "load_run"]
 
 
