@@ -29,11 +29,21 @@ def _type_code(vocab_size: int) -> int:
     return 8 if vocab_size <= 1 << 16 else 4
 
 
+def written(prefix: Path, vocab_size: int) -> tuple[int, int]:
+    """How many documents and tokens an unfinished data set's files have room for."""
+    data, index = (path.stat().st_size if path.exists() else 0 for path in _files(prefix))
+    return (index - _HEADER.size) // 4, data // token_dtype(vocab_size).itemsize
+
+
+def _files(prefix: Path) -> tuple[Path, Path]:
+    return prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
+
+
 class IndexedWriter:
     """Each document is one sequence. It goes on after the first `documents` and `tokens` of the files."""
 
     def __init__(self, prefix: Path, vocab_size: int, documents: int = 0, tokens: int = 0) -> None:
-        self.data, self.index = prefix.with_suffix(".bin"), prefix.with_suffix(".idx")
+        self.data, self.index = _files(prefix)
         self.type_code, self.dtype = _type_code(vocab_size), token_dtype(vocab_size)
         self.documents, self.tokens = documents, tokens
         for path, size in (

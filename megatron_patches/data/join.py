@@ -7,7 +7,7 @@ from itertools import batched, takewhile
 import msgspec
 import numpy as np
 
-from megatron_patches.data.indexed import IndexedWriter
+from megatron_patches.data.indexed import IndexedWriter, written
 from megatron_patches.data.manifest import PREFIX
 from megatron_patches.data.parts import PartStore, Summary
 from megatron_patches.formats import write_atomically
@@ -20,8 +20,11 @@ def join_parts(store: PartStore, keys: list[str], vocab_size: int) -> tuple[Inde
     """Goes on after what an earlier call has joined of the same parts, and stops at a missing one."""
     pairs = takewhile(lambda pair: pair[0].key == pair[1], zip(store.joined(), keys, strict=False))
     joined = [summary for summary, _ in pairs]
-    write_atomically(store.join_log, _log_lines(joined))
     documents, tokens = sum(part.documents for part in joined), sum(part.tokens for part in joined)
+    kept_documents, kept_tokens = written(store.draft / PREFIX, vocab_size)
+    if kept_documents < documents or kept_tokens < tokens:  # the draft has been moved, purged or cut
+        joined, documents, tokens = [], 0, 0
+    write_atomically(store.join_log, _log_lines(joined))
     writer = IndexedWriter(store.draft / PREFIX, vocab_size, documents, tokens)
     uses = Counter(keys[len(joined) :])
     for path in list(store.parts.iterdir()):

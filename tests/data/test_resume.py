@@ -143,6 +143,17 @@ def test_a_join_goes_on_and_keeps_one_copy(run, tmp_path, texts, encoded, monkey
         assert documents(run({"a.jsonl": jsonl(changed)})) == changed
 
 
+@pytest.mark.parametrize("left", [None, 40])
+@pytest.mark.parametrize("name", ["tokens.bin", "tokens.idx"])
+def test_a_draft_that_is_gone_or_cut_is_made_again(run, tmp_path, texts, monkeypatch, name, left):
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(indexed.IndexedWriter, "finish", None)
+        run({"a.jsonl": jsonl(texts[:50])})
+    path = tmp_path / ".out.partial/draft" / name
+    os.truncate(path, left) if left else path.unlink()
+    assert documents(run({})) == texts[:50]
+
+
 @pytest.mark.parametrize("tasks", [1, 2, 5])
 @pytest.mark.parametrize("sizes", [[303], [200, 3, 100], [3] * 101])
 def test_any_number_of_tasks_gives_the_same_folder(
