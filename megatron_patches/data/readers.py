@@ -4,9 +4,10 @@ import csv
 import io
 import json
 from codecs import BOM_UTF8
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import batched, chain
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -112,16 +113,10 @@ class Reader:
         header = max(fitting or headers, key=len)
         if (column := find_field(header, self.field)) is None:
             raise UserError(f"{name}, line {above + 1}: this {no_field(header, self.field, 'column')}.")
-        rows = csv.reader(chain([""] * (above + 1), file), strict=True, **dialects[headers.index(header)])
         values: list[bytes] = []
         numbers: list[int] = []
         size = 0
-        while True:
-            line, problem, row = rows.line_num + 1, None, None
-            try:
-                row = next(rows, None)
-            except csv.Error as error:
-                problem = f"has a misplaced or unclosed quote ({error}, in line {rows.line_num})"
+        for line, row, problem in _csv_rows(file, above + 2, dialects[headers.index(header)]):
             if row and len(row) == len(header):
                 if row != header or len(header) == 1:  # files joined with `cat` repeat it
                     values.append(row[column].encode(errors="surrogateescape"))
@@ -135,8 +130,6 @@ class Reader:
                 values, numbers, size = [], [], 0
             if problem:
                 yield Unreadable(BadRecord(name, f"line {line}", problem))
-            elif row is None:
-                return
 
     def _text(self, source: Source, stream: Stream) -> Iterator[Block]:
         pending, context = "", 0
@@ -175,6 +168,36 @@ class Reader:
                 return
             yield text
             line += text.count("\n")
+
+
+def _csv_rows(
+    file: Iterator[str], line: int, dialect: dict[str, Any]
+) -> Iterator[tuple[int, list[str] | None, str | None]]:
+    """Each row's line, and its fields or its problem; at the end, neither.
+
+    An unclosed quote takes in the lines after its own. They are read again, so that they are not lost.
+    """
+    taken: list[str] = []
+    again: deque[str] = deque()
+
+    def lines() -> Iterator[str]:
+        while text := again.popleft() if again else next(file, ""):
+            taken.append(text)
+            yield text
+
+    while True:
+        try:
+            for row in csv.reader(lines(), strict=True, **dialect):
+                yield line, row, None
+                line += len(taken)
+                taken.clear()
+            break
+        except csv.Error as error:
+            yield line, None, f"has a misplaced or unclosed quote ({error}, in line {line + len(taken) - 1})"
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()
+            line += 1
+    yield line, None, None
 
 
 def _too_long(name: str, line: int) -> UserError:

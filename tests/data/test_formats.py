@@ -142,6 +142,12 @@ def test_a_readme_is_read_if_it_is_named_but_not_beside_shards(run, tmp_path, pr
     assert documents(tmp_path / "star") == ["été", "b\nc"] and documents(tmp_path / "named") == ["read me"]
 
 
+def test_an_unclosed_quote_costs_one_row(run):
+    out = run({"a.csv": 'id,text\n1,"cut\n2,a\n3,"b\nc"\n4,"cut\n5,d\n6,e'}, skip_bad_records=True)
+    places = [json.loads(line)["place"] for line in (out / "skipped.jsonl").read_text().splitlines()]
+    assert documents(out) == ["a", "b\nc", "d", "e"] and places == ["line 2", "line 6"]
+
+
 def test_exclude(run):
     files = {"a.jsonl": LINES, "get.sh": "wget", "test/b.jsonl": LINES}  # all under a folder test_exclude0
     assert documents(run(files, exclude=["*.sh", "test*"])) == ["été", "b\nc"]
