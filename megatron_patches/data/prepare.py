@@ -73,7 +73,8 @@ def prepare(
     if codec is None:
         require_trainable(vocab_size)
     reader = Reader(CHUNK_BYTES, field, format, skip_bad_records)
-    sources = select_sources(list_sources(inputs, exclude), reader, say)
+    logs = Path(f"{out}.logs")  # where scripts/slurm/prepare.sh writes, which can be inside an input
+    sources = select_sources(list_sources(inputs, exclude, logs), reader, say)
     if task and (pipe := next((source for source in sources if source.is_pipe), None)):
         raise UserError(f"--task: machines cannot share {pipe.name}, a pipe. Give files or URLs.")
     if dry_run:

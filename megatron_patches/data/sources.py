@@ -7,9 +7,10 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -84,26 +85,36 @@ def without_secrets(text: str) -> str:
     return re.sub(r"((?:https?://[^\s?]*)|(?:://[^\s?]*(?=\?\S*=)))\?[^\s'\"]*", r"\1", text)
 
 
-def list_sources(inputs: Iterable[str | Path], exclude: Sequence[str] = ()) -> list[list[Source]]:
-    """The files of each input, in name order and without hidden ones."""
+def list_sources(
+    inputs: Iterable[str | Path], exclude: Sequence[str] = (), logs: Path | None = None
+) -> list[list[Source]]:
+    """The files of each input, in name order, without hidden ones and the job's own folder of `logs`."""
     seen: dict[Any, str] = {}
     groups, unused = [], set(exclude)
+    left_out: list[str] = []
+
+    def is_left_out(item: str, name: str) -> bool:
+        patterns = {pattern for pattern in exclude if _matches(name, pattern, item)}
+        is_ours = logs and name.endswith(logs.name) and os.path.realpath(name) == os.path.realpath(logs)
+        if patterns or is_ours:
+            unused.difference_update(patterns)
+            left_out.append(name)
+        return bool(patterns or is_ours)
+
     for item in map(str, inputs):
-        is_url = "://" in item and not os.path.lexists(item)
-        if not (found := list(_remote(item, seen) if is_url else _local(item, seen))):
+        left_out.clear()
+        files = _remote if "://" in item and not os.path.lexists(item) else _local
+        groups.append(list(files(item, seen, partial(is_left_out, item))))
+        if not groups[-1] and not left_out:
             raise UserError(f"{without_secrets(item)} holds no files.")
-        for pattern in exclude:
-            if len(kept := [source for source in found if not _matches(source, pattern, item)]) < len(found):
-                found, unused = kept, unused - {pattern}
-        groups.append(found)
     if unused:
         raise UserError(f"--exclude {min(unused)} matches no file.")
     return groups
 
 
-def _matches(source: Source, pattern: str, item: str) -> bool:
+def _matches(name: str, pattern: str, item: str) -> bool:
     """The file, or a folder that it is in, but none above the input."""
-    path, above = PurePosixPath(source.name.partition("::")[0]), PurePosixPath(item).parents
+    path, above = PurePosixPath(name.partition("::")[0]), PurePosixPath(item).parents
     return any(part.match(pattern) for part in (path, *path.parents) if part not in above)
 
 
@@ -113,11 +124,14 @@ def _claim(seen: dict[Any, str], identity: Any, name: str) -> None:
     seen[identity] = name
 
 
-def _local(item: str, seen: dict[Any, str]) -> Iterator[Source]:
+def _local(item: str, seen: dict[Any, str], is_left_out: Callable[[str], bool]) -> Iterator[Source]:
     def under(path: Path, is_named: bool) -> Iterator[Source]:
+        name = os.fsencode(path).decode(errors="backslashreplace")
+        if is_left_out(name):  # before anything about it can be refused
+            return
         if not path.exists():
             raise UserError(f"{path} does not exist.")
-        status, name = path.stat(), os.fsencode(path).decode(errors="backslashreplace")
+        status = path.stat()
         _claim(seen, path.resolve(), name)
         if stat.S_ISDIR(status.st_mode):
             for child in sorted(path.iterdir()):
@@ -148,7 +162,7 @@ def local_stamp(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path.resolve()}"
 
 
-def _remote(url: str, seen: dict[Any, str]) -> Iterator[Source]:
+def _remote(url: str, seen: dict[Any, str], is_left_out: Callable[[str], bool]) -> Iterator[Source]:
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
@@ -156,12 +170,14 @@ def _remote(url: str, seen: dict[Any, str]) -> Iterator[Source]:
     with _remote_errors(name):
         fs, root = fsspec.url_to_fs(url, **_http_options(url))
         if isinstance(fs, LocalFileSystem):
-            yield from _local(root, seen)
+            yield from _local(root, seen, is_left_out)
             return
         files = _remote_files(fs, root)
         archive = "".join(name.partition("::")[1:])
         for path in sorted(files, key=lambda path: path.split("/")):
             info, own = files[path], without_secrets(fs.unstrip_protocol(path)) + archive
+            if is_left_out(own):
+                continue
             _claim(seen, (id(fs), path), own)
             # An archive can be rebuilt with other content and the same times.
             stamp = repr(sorted(info.items())) if info.keys() - _UNVERSIONED and not archive else None

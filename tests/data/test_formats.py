@@ -153,6 +153,21 @@ def test_exclude(run):
     assert documents(run(files, exclude=["*.sh", "test*"])) == ["été", "b\nc"]
 
 
+def test_exclude_what_would_be_refused(run, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/latest").symlink_to("v2")
+    (tmp_path / "in/old.jsonl").symlink_to("gone")
+    assert documents(run({"v2/a.jsonl": LINES}, exclude=["latest", "old.*", "old.jsonl"])) == ["été", "b\nc"]
+
+
+def test_the_jobs_own_logs_are_no_documents(tmp_path, prepared):
+    (tmp_path / "out.logs").mkdir()
+    (tmp_path / "out.logs/1_0.out").write_text("Tokenising")
+    (tmp_path / "a.txt").write_text("a")
+    prepare([tmp_path], tmp_path / "out", str(prepared), workers=1)
+    assert documents(tmp_path / "out") == ["a"]
+
+
 def test_a_folder_that_datasets_saved(tmp_path, texts, prepared):
     datasets = pytest.importorskip("datasets")
     datasets.Dataset.from_dict({"text": texts}).save_to_disk(tmp_path / "in", num_shards=3)
