@@ -18,7 +18,9 @@ from megatron_patches.errors import UserError
 #: Files that describe a corpus, or that a tool left beside it. Names are in lower case.
 _SIDE_FILE = re.compile(
     r"""
-    (readme|licen[cs]e|copying|notice|citation|dataset_?card)(([._-][a-z]{2})?\.(md|txt|rst|cff|html))?
+    (readme|licen[cs]e|copying|notice|citation|dataset_?card)
+      (([._-][a-z]{2}([_-][a-z]{2,4})?)?\.(md|markdown|txt|rst|cff|html))?
+    | (licen[cs]e|copying)[._-](mit|apache|bsd|l?gpl|cc-?(0|by[a-z-]*)|odc-by|lesser)[\d.v-]*(\.md|\.txt)?
     | (sha\d*|md5|b2|check)[_-]?sums?(\.(txt|json|asc|gpg))? | .*\.(sha\d*|md5)(sums?)?(\.txt)?
     | _(success|metadata|common_metadata|started_\d+|committed_\d+) | thumbs\.db | desktop\.ini
     | (dataset_infos?|dataset_dict|state|croissant)\.json | cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow
@@ -44,7 +46,8 @@ def select_sources(groups: list[list[Source]], reader: Reader, say: Callable[[st
         may_be_stray = not source.is_named or (has_tables and len(listed) > 1)
         if may_be_stray and _SIDE_FILE.fullmatch(without_compression(source.file_name)):
             return None
-        if may_be_stray and _UNFINISHED.fullmatch(source.file_name):
+        is_attempt = not source.is_named and "/_temporary/" in f"/{source.name}"  # of Spark or Hadoop
+        if is_attempt or (may_be_stray and _UNFINISHED.fullmatch(source.file_name)):
             raise UserError(f"{source.name} looks unfinished. Complete it, or leave it out with --exclude.")
         try:
             return _checked(source, reader, may_be_stray)

@@ -115,7 +115,9 @@ def test_text_that_looks_like_something_else(run):
 
 STRAYS = {
     "README.md": "# A corpus",
+    "README.zh-CN.md": "# A corpus",
     "LICENSE": "MIT",
+    "LICENSE-APACHE-2.0.txt": "Apache",
     "SHA256SUMS": "x",
     "hashes.txt": "0" * 64 + "  a.jsonl\n",
     "a.jsonl.md5": "x",
@@ -132,7 +134,7 @@ STRAYS = {
 def test_stray_files_are_left_out_and_named(run, files):
     said = []
     assert documents(run(files | STRAYS, say=said.append)) == ["été", "b\nc"]
-    assert len(said) == 1 and "in/README.md" in said[0] and said[0].endswith("and 6 more")
+    assert len(said) == 1 and "in/README.md" in said[0] and said[0].endswith("and 8 more")
 
 
 def test_a_readme_is_read_if_it_is_named_but_not_beside_shards(run, tmp_path, prepared):
@@ -210,6 +212,7 @@ DAMAGED = {
         ({"a.txt": "x"}, {"exclude": ["*.md"]}, r"--exclude \*.md matches no file"),
         ({"a.txt": "ok\nété".encode("latin-1")}, {}, "a.txt, line 2: this is not UTF-8"),
         ({"a.txt": "plain".encode("utf-16-le")}, {}, "a.txt, line 1: this is not UTF-8"),
+        ({"a.jsonl": LINES, "_temporary/0/a.jsonl": LINES}, {}, "0/a.jsonl looks unfinished"),
         ({"a.zip": b"PK\3\4"}, {}, "is an archive"),
         ({"a.jsonl": LINES, "b.parquet": arrow(["x"], column="body")}, {}, "b.parquet has no 'text' column"),
         ({"a.parquet": arrow([1])}, {}, "holds int64, not text"),
