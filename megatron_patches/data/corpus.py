@@ -128,11 +128,11 @@ def _refuse_text_among_tables(group: list[Source]) -> None:
 
 
 def _refuse_copies(sources: list[Source], reader: Reader) -> None:
-    """`a.jsonl` beside `a.jsonl.gz`, `a.parquet` or `a.jsonl.00`, if they start with the same text."""
+    """Refuse `a.jsonl` with an `a.jsonl.gz`, `a.parquet` or `a.jsonl.00`, anywhere, that starts the same."""
     by_stem = defaultdict(list)
     for source in sources:
         if not source.is_pipe:
-            by_stem[source.name.rpartition("/")[0], split_name(source.file_name)[0]].append(source)
+            by_stem[split_name(source.file_name)[0]].append(source)
     for namesakes in by_stem.values():
         if len({re.sub(r"\d+|(?<=[._-]a)[a-z]{1,2}$", "", source.file_name) for source in namesakes}) < 2:
             continue  # the pieces of one file, at most

@@ -1,7 +1,8 @@
 """Give Megatron its data sets: as long as the run, in an order that a resume keeps, cached by content."""
 
 import contextlib
-from argparse import Namespace
+import hashlib
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,22 +10,19 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
-from megatron.core import dist_checkpointing
 from megatron.core.datasets.blended_dataset import BlendedDataset
 from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
 from megatron.core.datasets.utils import normalize
-from megatron.training import checkpointing, get_args, get_run_config, get_train_state, training
+from megatron.training import get_args, get_run_config, get_train_state, training
 from megatron.training.callbacks import Callback, CallbackContext
+from torch.utils.data import Subset
 
 from megatron_patches.locks import lock
 from megatron_patches.megatron_args import batches
 from megatron_patches.train import sample_order, splits
+from megatron_patches.train.data_position import phase_start, take_up_position
 from megatron_patches.train.job import megatron_refusals
 from megatron_patches.train.masked_dataset import build_gpt_datasets
-
-#: Saved among a checkpoint's arguments: for training, validation and test, the number of samples whose
-#: epochs Megatron shuffled together. With zeros it shuffles one epoch, which is how a run starts.
-SHUFFLED_TOGETHER = "_id_balancing_shuffled_together"
 
 
 class Datasets(Callback):
@@ -34,55 +32,69 @@ class Datasets(Callback):
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
         self.say = say
-        #: Names the content of all data sets. The last rank is told, and tells the others.
-        self.cache_key = ""
+        #: By prefix. The last rank is told, and tells the others.
+        self.fingerprints: dict[str, str] = {}
+
+    @property
+    def cache_key(self) -> str:
+        return hashlib.sha256(" ".join(self.fingerprints.values()).encode()).hexdigest()[:16]
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """Choose the cache and the order, now that the checkpoint is loaded, and report the epochs."""
         args, data = get_args(), get_run_config().data
-        key = [self.cache_key]
-        dist.broadcast_object_list(key, src=args.world_size - 1)
+        told: list[Any] = [self.fingerprints, splits.training_sources(data.dataset) if self.say else None]
+        dist.broadcast_object_list(told, src=args.world_size - 1)
+        self.fingerprints, sources = told
         if not data.dataset.mock:
             cache = data.dataset.path_to_cache or f"{splits.prefixes(data.dataset)[0]}/cache"
-            data.dataset.path_to_cache = str(Path(cache, key[0]))
-        setattr(args, SHUFFLED_TOGETHER, _shuffled_together())
-        if not any(getattr(args, SHUFFLED_TOGETHER)):
+            data.dataset.path_to_cache = str(Path(cache, self.cache_key))
+        self.position = take_up_position([(self.fingerprints[s.prefix], s.share) for s in sources])
+        if not any(self.position.shuffled_together):
             data.dataloader.dataloader_type = "single"  # the data sets cycle, and skip no sample as they do
         if self.say and not args.skip_train:
-            tokens = _samples_needed(training.get_train_valid_test_num_samples())[0] * args.seq_length
-            for line in splits.describe_epochs(data.dataset, tokens):
-                self.say(f"Data: {line}")
+            samples = (
+                _samples_needed(training.get_train_valid_test_num_samples())[0] - self._earlier_samples()
+            )
+            for source in sources:
+                before = self.position.read.get(self.fingerprints[source.prefix], 0)
+                self.say(f"Data: {source.describe((before + samples * source.share) * args.seq_length)}")
 
     def __call__(self, samples: list[Any], vp_stage: int | None = None) -> Any:
-        data, first = get_run_config().data, getattr(get_args(), SHUFFLED_TOGETHER)
-        needed = _samples_needed(samples)
-        first = [None if size is None else before or 0 for before, size in zip(first, needed, strict=True)]
+        data, needed = get_run_config().data, _samples_needed(samples)
+        together = zip(self.position.shuffled_together, needed, strict=True)
+        first = [None if size is None else before or 0 for before, size in together]
         # Megatron weighs a blend without weights by its whole samples, and fails on a part that has none.
-        by_tokens = not any(first)
-        config = _with_equal_weights(data.dataset, needed) if by_tokens else data.dataset
+        config = data.dataset if any(first) else _with_equal_weights(data.dataset, needed)
         with megatron_refusals(), _cache_to_ourselves(config.path_to_cache):
             built = build_gpt_datasets(first, vp_stage, data_config=replace(data, dataset=config))
             if data.dataloader.dataloader_type == "cyclic":
                 return built
+            # Rank 0 goes first, and fills the cache.
             return BlendedMegatronDatasetBuilder.build_generic_dataset(
-                lambda: [
-                    _lengthened(*part, by_tokens)
-                    for part in zip(built, splits.blends(data.dataset), needed, strict=True)
-                ],
-                lambda: True,
-                True,  # rank 0 goes first, and fills the cache
+                self._lengthen_all, lambda: True, True, built, needed
             )
 
+    def _earlier_samples(self) -> int:
+        """The samples of earlier blends, which Megatron's loader will pass over."""
+        return self.position.origin - phase_start()
 
-def _lengthened(dataset: Any, blend: splits.Blend | None, samples: int | None, by_tokens: bool) -> Any:
-    if dataset is None or not samples:
-        return dataset
-    if not isinstance(dataset, BlendedDataset):
-        sample_order.lengthen(dataset, samples)
-        return dataset
-    assert blend is not None
-    sizes: list[float] = list(map(sample_order.tokens_an_epoch if by_tokens else len, dataset.datasets))
-    return sample_order.lengthen_blend(dataset, normalize(blend[1]) if blend[1] else sizes, samples)
+    def _lengthen_all(self, built: list[Any], needed: list[Any]) -> list[Any]:
+        blends, earlier = splits.blends(get_run_config().data.dataset), self._earlier_samples()
+        read = {prefix: self.position.read.get(name, 0) for prefix, name in self.fingerprints.items()}
+        train = self._lengthen(built[0], blends[0], needed[0] - earlier, read)
+        if train is not None and earlier:
+            train = Subset(train, range(-earlier, len(train)))
+        return [train, *(self._lengthen(built[i], blends[i], needed[i], {}) for i in (1, 2))]
+
+    def _lengthen(self, dataset: Any, blend: Any, samples: int | None, read: dict[str, int]) -> Any:
+        if dataset is None or not samples:
+            return dataset
+        if not isinstance(dataset, BlendedDataset):
+            sample_order.lengthen(dataset, samples, read.get(dataset.dataset_path, 0))
+            return dataset
+        size = len if any(self.position.shuffled_together) else sample_order.tokens_an_epoch
+        weights: list[float] = normalize(blend[1]) if blend[1] else list(map(size, dataset.datasets))
+        return sample_order.lengthen_blend(dataset, weights, samples, read)
 
 
 def _with_equal_weights(config: Any, samples: list[Any]) -> Any:
@@ -111,29 +123,11 @@ def _samples_needed(asked: Any) -> list[Any]:
     return [train, valid, test]
 
 
-def _shuffled_together() -> list[Any]:
-    """The loaded checkpoint's `SHUFFLED_TOGETHER`. For stock Megatron's or 0.2.0's, its job's length."""
-    args, step, policy = get_args(), get_train_state().iteration, get_run_config().checkpoint
-    if not step or step in (args.phase_transition_iterations or ()):
-        return [0, 0, 0]
-    checkpoint = checkpointing.get_load_checkpoint_path(policy.load, policy)
-    saved = vars(dist_checkpointing.load_common_state_dict(checkpoint).get("args", args))
-    if SHUFFLED_TOGETHER in saved:
-        return list(saved[SHUFFLED_TOGETHER])
-    job = Namespace(**vars(args) | saved)
-    job.train_iters = job.train_iters or batches.total_steps(vars(job))
-    phases = args.phase_transition_iterations
-    return list(
-        training.calculate_train_valid_test_num_samples(
-            job, job, phase_transition_iterations=phases, iteration=step
-        )
-    )
-
-
 @contextlib.contextmanager
 def _cache_to_ourselves(cache: str | None) -> Iterator[None]:
     """Lock the cache against other jobs, and remove what a killed one half wrote: Megatron would trust it."""
-    if cache is None or dist.get_rank() != 0:
+    is_anothers = cache and Path(cache, "lock").exists() and not os.access(Path(cache, "lock"), os.W_OK)
+    if cache is None or is_anothers or dist.get_rank() != 0:
         yield
         return
     with lock(Path(cache)):

@@ -19,18 +19,25 @@ _INDICES = ("document_index", "sample_index", "shuffle_index")
 _BLEND_MARGIN = 2
 
 
-def lengthen_blend(blend: Any, weights: list[float], samples: int) -> BlendedDataset:
-    """A blend of at least `samples` samples. Megatron's choice of data sets does not depend on its length."""
+def lengthen_blend(blend: Any, weights: list[float], samples: int, read: dict[str, int]) -> BlendedDataset:
+    """A blend of at least `samples` samples, after those of each prefix that are `read` already.
+
+    Megatron's choice of data sets does not depend on a blend's length.
+    """
     shares = [math.ceil(samples * share) for share in normalize(weights)]
     for dataset, share in zip(blend.datasets, normalize(weights), strict=True):
-        lengthen(dataset, math.ceil(sum(shares) * share) + _BLEND_MARGIN)
+        lengthen(dataset, math.ceil(sum(shares) * share) + _BLEND_MARGIN, read.get(dataset.dataset_path, 0))
     return BlendedDataset(blend.datasets, weights, sum(shares), blend.config)
 
 
-def lengthen(dataset: Any, samples: int) -> None:
-    """Append epochs to a `GPTDataset` until it has `samples` samples. Those that it has keep their places."""
-    if len(dataset) >= samples:
-        return
+def lengthen(dataset: Any, samples: int, read: int = 0) -> None:
+    """Make a `GPTDataset` give at least `samples` samples, starting after the first `read` of its order."""
+    if len(dataset) < read + samples:
+        _append_epochs(dataset, read + samples)
+    dataset.shuffle_index = dataset.shuffle_index[read:]
+
+
+def _append_epochs(dataset: Any, samples: int) -> None:
     config = dataset.config
     tokens = samples * config.sequence_length + config.add_extra_token_to_sequence
     epochs = -(-tokens // tokens_an_epoch(dataset))

@@ -1,6 +1,5 @@
 """One job in its run folder: claim the folder, find where to start, and run Megatron's `pretrain`."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -157,11 +156,6 @@ class Session(Callback):
             raise UserError(
                 f"{self.path} is already at step {step}, past megatron.train_iters={self.last_step}."
             )
-        if step in (job.args.phase_transition_iterations or ()):
-            raise UserError(
-                f"{self.path} has ended a phase at step {step}, and the next would read the same data from "
-                f"its start. Give it its own data and run.dir, and add megatron.load={self.path}."
-            )
         if (
             checkpoint
             and folder.finished_step > step
@@ -186,10 +180,10 @@ class Session(Callback):
             self.wandb_run = open_wandb(folder, public_arguments(job.args), say)
 
     def _content(self) -> list[str]:
-        """The training data's weights and fingerprints. Also names the cache after all data sets."""
+        """The training data's weights and fingerprints. Also gives the data sets theirs."""
         config = self.job.run_config.data.dataset
         names = {prefix: prefix for prefix in splits.prefixes(config)} | checks.fingerprints(self.prefixes)
-        self.datasets.cache_key = hashlib.sha256(" ".join(names.values()).encode()).hexdigest()[:16]
+        self.datasets.fingerprints = names
         prefixes, weights = splits.blends(config)[0] or ([], None)
         return [*map(str, weights or ()), *(names[prefix] for prefix in prefixes)]
 

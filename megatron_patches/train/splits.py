@@ -1,7 +1,7 @@
 """Which data sets give training, validation and test their documents, and how often training reads each."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.core.datasets.blended_megatron_dataset_config import parse_and_normalize_split
 from megatron.core.datasets.indexed_dataset import IndexedDataset
@@ -16,6 +16,22 @@ _PARTS = ("training", "validation", "testing")
 
 #: Prefixes, and their weights if they have any.
 Blend = tuple[list[str], list[float] | None]
+
+
+class Source(NamedTuple):
+    """A data set of the training blend."""
+
+    prefix: str
+    #: Its share of the samples.
+    share: float
+    #: The size of its training part.
+    tokens: int
+
+    def describe(self, tokens_read: float) -> str:
+        epochs, path = tokens_read / self.tokens, Path(self.prefix)
+        count = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
+        name = path.parent if path.name == PREFIX else path
+        return f"{count} epochs of {name} ({self.tokens:,} training tokens)"
 
 
 def validation_flags(flags: Flags, user: Flags) -> Flags:
@@ -57,8 +73,8 @@ def refuse_empty_parts(config: Any) -> None:
                 )
 
 
-def describe_epochs(config: Any, tokens: int) -> list[str]:
-    """For each data set, how often a run of `tokens` tokens reads its training part."""
+def training_sources(config: Any) -> list[Source]:
+    """The data sets of the training blend; none for mock data or object storage."""
     blend, span = blends(config)[0], config.split_matrix[0] if config.blend else (0, 1)
     if not blend or not span or any(map(is_object_storage_path, blend[0])):
         return []
@@ -68,15 +84,7 @@ def describe_epochs(config: Any, tokens: int) -> list[str]:
         first, end = (round(share * len(dataset)) for share in span)
         sizes.append(int(dataset.sequence_lengths[first:end].sum(dtype="int64")))
     weights = blend[1] or sizes
-    return [
-        f"{_epochs(tokens * weight / sum(weights) / size)} epochs of "
-        f"{Path(prefix).parent if Path(prefix).name == PREFIX else prefix} ({size:,} training tokens)"
-        for prefix, weight, size in zip(blend[0], weights, sizes, strict=True)
-    ]
-
-
-def _epochs(number: float) -> str:
-    return f"{number:,.2f}" if number >= 0.1 else f"{number:.2g}"
+    return list(map(Source, blend[0], (weight / sum(weights) for weight in weights), sizes))
 
 
 def _shares(flags: Flags) -> list[float]:

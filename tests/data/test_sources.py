@@ -126,3 +126,11 @@ def test_inputs_that_are_refused(tmp_path, shards):
     (shards / "loop").symlink_to(shards)
     with pytest.raises(UserError, match="loop would be read twice"):
         prepare([shards], tmp_path / "out")
+
+
+def test_one_corpus_in_a_folder_for_each_format_is_refused(tmp_path):
+    for name, content in (("jsonl/a.jsonl", '{"text": "one"}\n'), ("csv/a.csv", "text\none\n")):
+        (tmp_path / "in" / name).parent.mkdir(parents=True)
+        (tmp_path / "in" / name).write_text(content)
+    with pytest.raises(UserError, match="looks like a copy"):
+        prepare([tmp_path / "in"], tmp_path / "out")

@@ -72,7 +72,7 @@ def test_no_token_gets_two_passes_ahead_and_a_longer_run_starts_alike(
 def test_a_blend_of_any_weights_has_all_its_samples(tmp_path_factory, weights, count):
     folder = tmp_path_factory.mktemp("blend")
     prefixes = [numbered(folder / f"set{n}", 1, first=n, length=5) for n in range(len(weights))]
-    blend = sample_order.lengthen_blend(megatrons(prefixes, 0, folder, weights, length=4), weights, count)
+    blend = sample_order.lengthen_blend(megatrons(prefixes, 0, folder, weights, length=4), weights, count, {})
     drawn = collections.Counter(row[0] for row in rows_of(blend, count))
     assert all(abs(drawn[n] - count * weight / sum(weights)) <= 2 for n, weight in enumerate(weights))
 
@@ -173,19 +173,28 @@ def test_less_validation_or_a_smaller_batch_after_a_checkpoint_does_not_run_out(
 
 
 def test_a_phase_never_replays_the_one_before(tmp_path):
-    phases = (
-        *BY_SAMPLES,
-        "megatron.train_samples=16",
-        "megatron.phase_transition_iterations=2",
+    phases = (*BY_SAMPLES, "megatron.train_samples=16", "megatron.phase_transition_iterations=2")
+    flags = (data(numbered(tmp_path / "a", 16)), *NO_VALIDATION, *phases)
+    rows = [row for _ in range(2) for row in read(tmp_path / "run", *flags)[0]]
+    assert sorted(row[0] for row in rows) == list(range(16))
+
+
+def test_under_another_blend_old_data_go_on_and_new_data_start_at_their_start(tmp_path):
+    old, new = numbered(tmp_path / "a", 24), numbered(tmp_path / "b", 7, 24)
+    rows, _ = read(tmp_path / "run", data(old), *NO_VALIDATION)
+    flags = (
+        data(1, old, 1, new),
         *NO_VALIDATION,
+        f"megatron.load={tmp_path / 'run'}",
+        "megatron.train_iters=10",
     )
-    first = data(numbered(tmp_path / "a", 40))
-    assert len(read(tmp_path / "run", first, *phases)[0]) == 8
-    train(tmp_path / "run", *PLAIN, *CONSTANT, first, *phases).refused("has ended a phase at step 2")
-    second = (data(numbered(tmp_path / "b", 5, 40)), f"megatron.load={tmp_path / 'run'}")
-    rows, _ = read(tmp_path / "next", *second, *phases)
-    assert len(rows) == 8
-    assert_even(rows, range(40, 45))
+    for stop in (["megatron.exit_interval=7"], []):
+        more, said = read(tmp_path / "next", *flags, *stop)
+        assert f"1.17 epochs of {old}" in said and f"1.71 epochs of {new}" in said  # 28 / 24 and 12 / 7
+        rows += more
+    assert len(rows) == 40
+    assert_even(rows, range(24))
+    assert_even(rows, range(24, 31))
 
 
 class Fails:
