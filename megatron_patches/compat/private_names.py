@@ -12,6 +12,7 @@ USED = {
     "argparse:ArgumentParser": ("_actions",),
     "torch": ("_C", "_assert_async", "_foreach_copy_", "_foreach_zero_"),
     "torch._C": ("_current_graph_task_id",),
+    "torch.testing": ("_internal",),
     "torch.utils": ("_pytree",),
     f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": ("_get_model_param_range_map",),
     f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),

@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron_patches.errors import UserError
 from megatron_patches.export.checkpoint import Checkpoint
+from megatron_patches.megatron_args import table
 
 #: transformers' name for a size, and Megatron's.
 SIZES = {
@@ -27,33 +28,6 @@ SIZES = {
     "initializer_range": "init_method_std",
     "tie_word_embeddings": "share_embeddings_and_output_weights",
 }
-#: The options that change what the model computes and that transformers has in one form only.
-FIXED: dict[str, Any] = {
-    "gated_linear_unit": True,
-    "activation_func": "torch.nn.functional.silu",
-    "normalization": "RMSNorm",
-    "layernorm_zero_centered_gamma": True,
-    "attention_output_gate": True,
-    "qk_layernorm": True,
-    "position_embedding_type": "rope",
-    "softmax_type": "vanilla",
-    "moe_shared_expert_gate": True,
-    "mup_embedding_mult": 1,
-    "mup_output_mult": 1,
-}
-#: The same, for options that must be off.
-OFF = (
-    *("activation_func_clamp_value", "activation_func_tanh_clamp_scale", "glu_linear_offset"),
-    *("activation_func_tanh_clamp_scale_linear", "add_bias_linear", "add_qkv_bias", "use_mup"),
-    *("apply_residual_connection_post_layernorm", "attn_logit_softcapping", "softmax_scale", "qk_l2_norm"),
-    *("window_size", "multi_latent_attention", "no_rope_freq", "rope_scaling", "rotary_interleaved"),
-    *("mrope_section", "enable_mhc_connections", "wide_residual", "heterogeneous_block_specs"),
-    *("moe_apply_probs_on_input", "moe_latent_size", "moe_use_norm_before_up_proj", "moe_num_hash_layers"),
-    *("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size", "moe_shortcut_connection"),
-    *("moe_router_force_load_balancing", "moe_router_force_biased", "restore_modelopt_state"),
-    *("transformer_layer_spec", "transformations"),
-)
-_VARIANTS = (None, "gdn", "gated_delta_net")
 
 
 def options_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -113,10 +87,7 @@ def describe(checkpoint: Checkpoint, biased: bool, vocabulary: int) -> dict[str,
 
 
 def _refuse_unsupported(options: dict[str, Any]) -> None:
-    wrong = [name for name, value in FIXED.items() if options[name] != value]
-    wrong += [name for name in OFF if options[name]]
-    if options["experimental_attention_variant"] not in _VARIANTS:
-        wrong.append("experimental_attention_variant")
+    wrong = table.switched_on(options, export="refuse")
     if not options["moe_shared_expert_intermediate_size"]:
         wrong.append("moe_shared_expert_intermediate_size")
     if wrong:

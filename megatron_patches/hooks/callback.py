@@ -18,8 +18,8 @@ from torch import Tensor
 from megatron_patches.balancers import Balancer
 from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
 from megatron_patches.balancing import Controller
-from megatron_patches.checkpoint import contents, resharding
-from megatron_patches.compat import padding, upstream
+from megatron_patches.checkpoint import contents
+from megatron_patches.compat import padding, scheduler, upstream
 from megatron_patches.config import Config
 from megatron_patches.config.schema import config_for_script, default_folder
 from megatron_patches.errors import NotFinite, UserError
@@ -28,8 +28,8 @@ from megatron_patches.hooks.histograms import Histograms
 from megatron_patches.hooks.microbatch_bias import MicrobatchBias
 from megatron_patches.integrations.megatron_routers import find_routers
 from megatron_patches.loggers.run_log import RunLog
-from megatron_patches.megatron_args import balancer_flags
-from megatron_patches.megatron_args.identity import run_identity
+from megatron_patches.megatron_args import balancer_flags, optimizer_state
+from megatron_patches.megatron_args.identity import RunIdentity
 
 
 class BalancerCallback(Callback):
@@ -72,14 +72,15 @@ class BalancerCallback(Callback):
         self._end_review = upstream.review_checkpoint_requests(self._review)
         if is_last_rank() and self.log is None:
             data = args.data_path or args.train_data_path or args.data_args_path
-            identity = run_identity(self.config, args, data or args.per_split_data_args_path)
+            identity = RunIdentity(self.config, args, data or args.per_split_data_args_path)
             beside_checkpoints = args.save and Path(args.save, "balancing")
-            folder = self.config.run.dir or beside_checkpoints or default_folder(self.config, identity[0])
-            self.config = self.config.in_folder(folder)
-            self.log = RunLog(self.config, *identity)
+            folder = self.config.run.dir or beside_checkpoints
+            self.config = self.config.in_folder(folder or default_folder(self.config, identity.settings))
+            self.log = RunLog(self.config, identity.settings, identity.layout, flags=identity)
             sets = f"; it sets {', '.join(changed)}" if changed else ""
             self.log.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.log.folder.path}")
         _check_optimizer()
+        scheduler.keep_parameter_group_settings()
         if self.log and (wandb := global_vars.get_wandb_writer()):
             upstream.replace_wandb_writer(self.log.wandb_failsafe.around(wandb))
 
@@ -231,4 +232,4 @@ def _check_optimizer() -> None:
     if continues and checkpointing.checkpoint_exists(policy.load):
         source = Path(checkpointing.get_load_checkpoint_path(policy.load, policy))  # a broadcast
         if is_last_rank() and source.name != "release":
-            resharding.check_optimizer_can_load(source, global_vars.get_args(), run_config.model)
+            optimizer_state.check_optimizer_can_load(source, global_vars.get_args(), run_config.model)

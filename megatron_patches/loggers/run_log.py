@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import MISSING, fields
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from megatron_patches.loggers.failsafe import Failsafe
 from megatron_patches.loggers.recorder import Listener, Recorder
 from megatron_patches.metrics.alarms import Alarms
 from megatron_patches.metrics.signals import Array, Monitor
-from megatron_patches.runs.folder import RunFolder
+from megatron_patches.runs.folder import FlagIdentity, RunFolder
 
 
 class RunLog:
@@ -29,10 +30,13 @@ class RunLog:
         layout: dict[str, Any],
         content: list[str] | None = None,
         console: Messages | None = None,
+        flags: FlagIdentity | None = None,
     ) -> None:
-        """Locks `config.run.dir`. `settings`, `layout` and `content` are those of `RunFolder`."""
+        """Locks `config.run.dir`. `settings`, `layout`, `content` and `flags` are those of `RunFolder`."""
         self.config, self.console = config, console or Messages(sys.stderr)
-        self.folder = RunFolder(config.to_tree(), settings, layout, content)
+        optional = (field for field in fields(config.balancer) if field.default is not MISSING)
+        defaults = {f"balancer.{field.name}": field.default for field in optional}
+        self.folder = RunFolder(config.to_tree(), settings, layout, content, defaults, flags)
         self.wandb_failsafe = Failsafe("wandb", self.console.say)
         self.recorder: Recorder | None = None
         self._host_copy = AsyncHostCopy()

@@ -10,12 +10,6 @@ from megatron_patches.megatron_args import batches
 
 #: A step's counts are stored as int32, and the quantile histogram is summed as int32.
 MAX_TOKENS_A_STEP = 2**31 - 1
-#: All that `router_settings` may set.
-ROUTER_FLAGS = (
-    *("moe_router_score_function", "moe_router_load_balancing_type", "moe_aux_loss_coeff"),
-    *("moe_router_enable_expert_bias", "moe_router_pre_softmax", "moe_router_qb_num_bins"),
-    *("moe_router_quantile_balancing_estimation_scope", "moe_router_quantile_balancing_ema"),
-)
 
 
 def router_settings(balancer: Balancer) -> dict[str, Any]:

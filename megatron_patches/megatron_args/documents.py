@@ -8,13 +8,12 @@ from megatron.training import checkpointing
 
 from megatron_patches.compat import documents as patches
 from megatron_patches.errors import UserError
+from megatron_patches.megatron_args import table
 from megatron_patches.megatron_args.flags import Flags, with_defaults
 
 #: Documents end where the data's index says, or at each end-of-document token.
 MASKING = ("dataloader_inter_document_masking", "reset_attention_mask")
 RESETTING = ("dataloader_inter_document_masking", "reset_position_ids")
-#: Options of Transformer Engine's attention that torch's, which runs context parallelism here, lacks.
-_ONLY_IN_TE = ("window_size", "attn_logit_softcapping", "qk_clip", "log_max_attention_logit")
 
 
 def defaults(user: Flags) -> Flags:
@@ -60,15 +59,16 @@ def _blind_to_documents(args: Namespace, architecture: str) -> Iterator[str]:
     yield from _other_than(args, attention_cp_layout="zigzag", linear_cp_layout="zigzag")
     if architecture == "megatron":
         yield from _given(args, "spec", "multi_latent_attention", "experimental_attention_variant")
-        if args.transformer_impl == "local":
-            yield from _given(args, "masked_softmax_fusion")  # its causal kernel reads no mask
     elif args.experimental_attention_variant:
         yield from _given(args, "deterministic_mode", "gdn_pre_gated_delta_rule_fusion")
         if args.gdn_kernel_backend == "transformer_engine":
             yield "gdn_kernel_backend=transformer_engine"
-    if args.context_parallel_size > 1:
-        for setting in (*_given(args, *_ONLY_IN_TE), *_other_than(args, softmax_type="vanilla")):
-            yield f"{setting} under context parallelism"
+    stock_attention = table.switched_on(vars(args), stock="attention")
+    if args.transformer_impl == "local" and (architecture == "megatron" or stock_attention):
+        yield from _given(args, "masked_softmax_fusion")  # its causal kernel reads no mask
+    if args.context_parallel_size > 1:  # torch's attention runs then, even with Transformer Engine
+        for name in (*stock_attention, *_given(args, "qk_clip", "log_max_attention_logit")):
+            yield f"{name} under context parallelism"
 
 
 def _check_pad_id(args: Namespace) -> None:

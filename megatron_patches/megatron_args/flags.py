@@ -3,11 +3,14 @@
 import argparse
 import functools
 import json
+import re
 from collections import defaultdict
 from enum import Enum
 from typing import Any
 
-from megatron.training.arguments import add_megatron_arguments
+from megatron.core.config import set_experimental_flag
+from megatron.training import checkpointing, global_vars
+from megatron.training.arguments import add_megatron_arguments, parse_args, validate_args
 
 from megatron_patches.config.reader import canonical
 from megatron_patches.config.values import choose, convert
@@ -53,6 +56,55 @@ def with_defaults(flags: Flags) -> argparse.Namespace:
     """As Megatron would parse them, before its checks derive other values."""
     given = {dest: value for dest, value in flags.items() if value is not None}
     return argparse.Namespace(**{dest: group[0].default for dest, group in _actions().items()} | given)
+
+
+def is_flag(name: str) -> bool:
+    return name in _actions()
+
+
+def default_of(name: str) -> Any:
+    return plain(_actions()[name][0].default) if is_flag(name) else None
+
+
+def is_default(name: str, value: Any) -> bool:
+    """A switch that is unset by default counts as off."""
+    default = default_of(name)
+    return value is None or plain(value) == default or (value is False and default is None)
+
+
+def plain(value: Any) -> Any:
+    """An argument's value as JSON holds it."""
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, bool | int | float | str | None):
+        return value
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def parse(flags: Flags, ranks: int | None = None, defaults: Flags | None = None) -> argparse.Namespace:
+    """Make Megatron's checked, global arguments. With `ranks`, as the first rank of a job of that size.
+
+    These are the steps of `parse_and_validate_args`, which only reads `sys.argv` and the environment.
+    """
+
+    def with_our_command_line(parser: Any) -> Any:
+        parser.set_defaults(**defaults or {})
+        parser.parse_args = functools.partial(parser.parse_args, command_line(flags))
+        return parser
+
+    args = parse_args(with_our_command_line)
+    if ranks is not None:
+        args.rank, args.local_rank, args.world_size = 0, 0, ranks
+    if args.use_checkpoint_args:
+        if not (args.load or args.pretrained_checkpoint):
+            raise UserError("megatron.use_checkpoint_args needs megatron.load or pretrained_checkpoint.")
+        for source in ("pretrained_checkpoint", "load"):
+            checkpointing.load_args_from_checkpoint(args, load_arg=source)
+    global_vars.set_args(validate_args(args))
+    set_experimental_flag(args.enable_experimental)
+    return args
 
 
 def command_line(flags: Flags) -> list[str]:

@@ -1,64 +1,128 @@
-"""Which of Megatron's settings define a run, and which may change when it resumes."""
+"""A run's identity: the settings that must stay the same when it resumes, also across releases."""
 
+import contextlib
+import functools
 import re
 from argparse import Namespace
-from enum import Enum
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
-from megatron_patches.config import Config
-from megatron_patches.megatron_args.balancer_flags import ROUTER_FLAGS
+from megatron.core import dist_checkpointing
 
-# Settings that change how a run is executed, logged or saved, but not what it trains.
-_OPERATIONAL = re.compile(
-    r"parallel|_shards$|remat|world_size|^rank$|local_rank|pipeline|overlap|p2p|_comm|bucket|nccl|align_"
-    r"|micro_batch|microbatch|recompute|fusion|fused|offload|cuda_graph|transformer_impl|backend|grouped_gemm"
-    r"|dispatcher|persist|distributed|^dist_|gloo|stream_groups|timeout|flight_recorder|deterministic"
-    r"|save|load|ckpt|checkpoint|finetune|opt_param_scheduler|^train_iters$|^train_samples$|iteration|^exit_"
-    r"|log(?!it)|wandb|tensorboard|tensor_metrics|profil|straggler|otel|trace|manual_gc|memory|rerun|^check_"
-    r"|eval_|validation|skip_train|error_injection|^ft_|fault_|inprocess|_workers$|_threads$|mmap|attention_mask_in"
-    r"|_path$|_dir$|_file$|tokenizer_model|^_"
-    r"|^ddp_|fsdp|sharding_strategy|_cp_(layout|mode|rank)|sharp|_mapping$|hybridep|deepep|wgrad_(compute|defer)"
-    r"|^triton_|^inference_|^async_|^app_tag|^adlr_|^pin_|nvtx|record_shapes|barrier|spiky|_filename$|^dump_"
-    r"|reshardable|verify_integrity|sync_interval|sniff|enable_ft|flash_att|jit_fuser|mtp_standalone|msc"
-    r"|cpu_initialization|meta_device|symmetric|variable_seq_lengths|_chunks_for_|^replication"
-)
-# The settings that the pattern catches by accident.
-_TRAINING = re.compile(
-    r"^(iterations_to_skip|phase_transition_iterations|data_parallel_random_init|dataloader_type"
-    r"|dataloader_inter_document_masking|moe_router_force_load_balancing|mhc_sinkhorn_iterations"
-    r"|relative_attention_num_buckets|logits_load_loss_alpha|grpo_iterations|rl_default_.*)$"
-)
+from megatron_patches.checkpoint import find
+from megatron_patches.config import Config
+from megatron_patches.config.reader import read_tree
+from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN
+from megatron_patches.megatron_args import batches, support, table
+from megatron_patches.megatron_args.flags import Flags, default_of, is_default, is_flag, plain
+from megatron_patches.megatron_args.parallel import CP, EP, PP, TP
+from megatron_patches.runs.folder import CONFIG_FILE, FLAG
+
+#: In run.json: the fixed arguments that `settings` leaves out, and the flags that the user has set.
+UNLISTED, GIVEN = "unlisted_flags", "given_flags"
 _SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|access|api)_token$|secret|passw")
 _LAYOUT = (
-    *("world_size", "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
-    *("expert_model_parallel_size", "micro_batch_size", "recompute_granularity", "transformer_impl"),
+    *("world_size", TP, PP, CP, EP, "micro_batch_size", "recompute_granularity", "transformer_impl"),
     "train_iters",
 )
 
 
 def public_arguments(args: Namespace) -> dict[str, Any]:
     """Megatron's arguments as JSON values, without any that a script added for a credential."""
-    return {name: _plain(value) for name, value in sorted(vars(args).items()) if not _SECRET.search(name)}
+    return {name: plain(value) for name, value in sorted(vars(args).items()) if not _SECRET.search(name)}
 
 
-def run_identity(config: Config, args: Namespace, data: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that must stay the same when a run resumes, and the layout, which may change."""
-    balancer = config.to_tree()["balancer"]
-    settings = {"balancer": balancer.pop("name"), "architecture": config.architecture, "data": data}
-    settings |= {f"balancer.{name}": value for name, value in balancer.items()}
-    for name, value in public_arguments(args).items():
-        operational = _OPERATIONAL.search(name) and not _TRAINING.match(name)
-        if value is not None and not operational and name not in ROUTER_FLAGS:
-            settings[f"megatron.{name}"] = value
-    layout = {"kernels": config.kernels} | {f"megatron.{name}": getattr(args, name) for name in _LAYOUT}
-    return settings, layout
+class RunIdentity:
+    """What a job tells its run folder. `given` holds the user's flags; of a script they are unknown."""
+
+    def __init__(self, config: Config, args: Namespace, data: Any, given: Flags | None = None) -> None:
+        self.folder, self.checkpoints = Path(config.run.dir), args.save
+        self.given = None if given is None else _set_in(given)
+        values = {name: value for name, value in public_arguments(args).items() if not name.startswith("_")}
+        self.fixed = {name: value for name, value in values.items() if table.entry(name).resume == "fixed"}
+        listed = {name: value for name, value in values.items() if _is_listed(name, value)}
+        if values[batches.SCHEDULE]:
+            del self.fixed["global_batch_size"]  # Megatron derives one from the layout, and never uses it
+
+        balancer = config.to_tree()["balancer"]
+        self.settings = {"balancer": balancer.pop("name"), "architecture": config.architecture, "data": data}
+        self.settings |= {f"balancer.{name}": value for name, value in balancer.items()}
+        self.settings |= {FLAG + name: value for name, value in listed.items()}
+        self.layout = {"kernels": config.kernels} | {FLAG + name: getattr(args, name) for name in _LAYOUT}
+        unlisted = {name: value for name, value in self.fixed.items() if name not in listed}
+        self.facts = {UNLISTED: unlisted, GIVEN: self.given}
+
+    def changes(self, info: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The fixed flags in which this job differs from the run that `info` describes, with both values."""
+        saved = {key.removeprefix(FLAG): value for key, value in info["settings"].items() if FLAG in key}
+        saved = info[UNLISTED] | saved if UNLISTED in info else self._saved_by_0_2_0(info, saved)
+        for name, value in self.fixed.items():
+            is_set = is_flag(name) and value is not None and not is_default(name, value)
+            if name not in saved:  # it did not exist then
+                saved[name] = default_of(name) if is_set and name in (self.given or [name]) else value
+        return {name: (saved[name], value) for name, value in self.fixed.items() if saved[name] != value}
+
+    def kept_defaults(self, derived: Collection[str]) -> Flags:
+        """The run's values of flags that nobody has set, and whose defaults have changed since it began.
+
+        Empty if anything else differs too, such as a flag in `derived`: the folder then refuses the job.
+        """
+        if not ((self.folder / RUN.file).exists() and find.announced(Path(self.checkpoints))):
+            return {}
+        info = RUN.read(self.folder)
+        kept = {name: before for name, (before, _) in self.changes(info).items() if is_flag(name)}
+        given = info.get(GIVEN)
+        if kept and given is None and (self.folder / CONFIG_FILE).exists():
+            given = _set_in(read_tree(self.folder / CONFIG_FILE).get("megatron") or {})
+        return {} if not given or kept.keys() & {*given, *(self.given or ()), *derived} else kept
+
+    def _saved_by_0_2_0(self, info: dict[str, Any], saved: Flags) -> Flags:
+        """That release recorded no null, missed some flags, and recorded others that it then ignored."""
+        for name, value in _arguments_in(self.checkpoints).items():
+            if name not in saved and (value is None or name in _history("unrecorded")):
+                saved[name] = value
+        for name in ignored_flags(info):
+            if self.given is not None and not is_default(name, self.fixed[name]):
+                raise UserError(
+                    f"{self.folder} has trained without megatron.{name}, which release 0.2.0 ignored. "
+                    f"To resume it, add megatron.{name}=null. To train with it, choose another run.dir."
+                )
+            saved[name] = self.fixed[name]
+        if self.given is None:
+            return saved
+        job = info["settings"]["architecture"], info["layout"].get(f"{FLAG}transformer_impl") != "local"
+        return {name: value for name, value in saved.items() if not support.refusal(name, value, *job)}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, bool | int | float | str | None):
-        return value
-    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+def ignored_flags(info: dict[str, Any]) -> list[str]:
+    """The flags that a run of release 0.2.0 has set to no effect, and that would have one now."""
+    if UNLISTED in info or info["layout"].get(f"{FLAG}transformer_impl") != "local":
+        return []
+    settings = info["settings"]
+    names = _history("ignored") + _history("ignored_in_qwen") * (settings["architecture"] != "megatron")
+    return [name for name in names if not is_default(name, settings.get(FLAG + name))]
+
+
+def _set_in(flags: Flags) -> list[str]:
+    return [name for name, value in flags.items() if value is not None]
+
+
+def _is_listed(name: str, value: Any) -> bool:
+    is_new = name in _history("unrecorded") or (is_flag(name) and name not in table.entries())
+    if value is None or (is_new and is_default(name, value)):
+        return False
+    return table.entry(name).resume == "fixed" or name in _history("recorded")
+
+
+@functools.cache
+def _history(part: str) -> list[str]:
+    return list(table.read_yaml("history.yaml")[part].split())
+
+
+def _arguments_in(checkpoints: str | None) -> Flags:
+    for checkpoint in find.newest_first(Path(checkpoints)) if checkpoints else ():
+        with contextlib.suppress(Exception):  # reading a cut file can raise nearly anything
+            return public_arguments(dist_checkpointing.load_common_state_dict(str(checkpoint))["args"])
+    return {}

@@ -7,9 +7,8 @@ from megatron_patches.errors import UserError
 from megatron_patches.megatron_args import batches
 from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.parallel import CP, EP, ETP, PP, TP, parallel_sizes
 
-TP, PP, CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
-EP, ETP = "expert_model_parallel_size", "expert_tensor_parallel_size"
 #: A preset's value for a flag that the user must set.
 PLACEHOLDER = "???"
 _MOST_STAGES = 16
@@ -34,6 +33,7 @@ _POSITIVE = (
         "num_layers_per_virtual_pipeline_stage",
         "num_virtual_stages_per_pipeline_rank",
         "recompute_num_layers",
+        "make_vocab_size_divisible_by",
     ),
 )
 _NOT_NEGATIVE = (
@@ -125,8 +125,7 @@ def batch_sizes(flags: Flags) -> list[int]:
 
 def micro_batches(flags: Flags, ranks: int) -> int:
     """How many each rank runs in a step of the largest batch size."""
-    replicas = ranks // math.prod(flags.get(name) or 1 for name in (TP, PP, CP))
-    at_once = flags["micro_batch_size"] * replicas
+    at_once = flags["micro_batch_size"] * (ranks // parallel_sizes(flags).replica)
     return int(max(batch_sizes(flags), default=at_once) // at_once)
 
 
@@ -138,8 +137,7 @@ def layout_problem(flags: Flags, ranks: int) -> str | None:
 
 
 def _problem(flags: Flags, ranks: int, batch_name: str) -> str | None:
-    tp, pp, cp, ep = (flags.get(name) or 1 for name in (TP, PP, CP, EP))
-    etp, micro = flags.get(ETP) or 1, flags["micro_batch_size"]
+    (tp, pp, cp, ep, etp), micro = parallel_sizes(flags), flags["micro_batch_size"]
     dp = max(1, ranks // (tp * pp * cp))
     batch = flags.get("global_batch_size") or micro * dp
     chunks = flags.get("num_virtual_stages_per_pipeline_rank") or 1
@@ -203,7 +201,8 @@ def _problem(flags: Flags, ranks: int, batch_name: str) -> str | None:
 def most_usable_ranks(flags: Flags, ranks: int) -> int | None:
     """The largest number of ranks, up to `ranks`, for which some nearby layout is valid."""
     # Each data-parallel replica needs a sequence, which rules out most counts without a search.
-    replica = max(2, flags.get(TP) or 1) * max(_MOST_STAGES, flags.get(PP) or 1) * (flags.get(CP) or 1)
+    sizes = parallel_sizes(flags)
+    replica = max(2, sizes.tp) * max(_MOST_STAGES, sizes.pp) * sizes.cp
     batch = math.gcd(*batch_sizes(flags))
     counts = range(min(ranks, (batch or ranks) * replica), 0, -1)
     possible = (count for count in counts if count <= replica * math.gcd(count, batch or count))
@@ -212,14 +211,15 @@ def most_usable_ranks(flags: Flags, ranks: int) -> int | None:
 
 def nearby_layouts(flags: Flags, ranks: int) -> list[Flags]:
     """The changes that give a valid layout, smallest first. None of them changes what is trained."""
-    current = {name: flags.get(name) or 1 for name in (EP, TP, PP, CP, ETP, "micro_batch_size")}
+    tp, pp, cp, ep, etp = parallel_sizes(flags)
+    current = {EP: ep, TP: tp, PP: pp, CP: cp, ETP: etp, "micro_batch_size": flags["micro_batch_size"]}
     by_hand = any(flags.get(name) for name in _UNEVEN_STAGES)
     options = (
         _divisors(math.gcd(ranks, flags["num_experts"])),
-        sorted({current[TP], 1, 2}),
-        sorted({current[PP], *([] if by_hand else _divisors(ranks, up_to=_MOST_STAGES))}),
-        sorted({current[CP], 1}),
-        sorted({current[ETP], 1}),
+        sorted({tp, 1, 2}),
+        sorted({pp, *([] if by_hand else _divisors(ranks, up_to=_MOST_STAGES))}),
+        sorted({cp, 1}),
+        sorted({etp, 1}),
         _divisors(current["micro_batch_size"]),
     )
     found = []

@@ -9,6 +9,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
 from megatron_patches.megatron_args import layout
 from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.parallel import parallel_sizes
 
 GIB = 1 << 30
 
@@ -83,7 +84,7 @@ def least_state(flags: Flags, ranks: int) -> float:
     embedding = (flags.get("padded_vocab_size") or flags.get("vocab_size") or 0) * flags["hidden_size"]
     if layout.layout_problem(flags, ranks):
         return (experts + embedding) * sum(memory_bytes(flags, 1)) / ranks
-    tp, pp, ep, etp = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.EP, layout.ETP))
+    tp, pp, _, ep, etp = parallel_sizes(flags)
     return sum(
         count / shards * sum(memory_bytes(flags, ranks // shards))
         for count, shards in ((experts, ep * etp * pp), (embedding, tp * pp))

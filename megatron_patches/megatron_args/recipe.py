@@ -7,9 +7,10 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import batches, documents
+from megatron_patches.megatron_args import batches, documents, support
 from megatron_patches.megatron_args.balancer_flags import router_settings
 from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.runs.folder import CHECKPOINTS
 
 DATA_CACHE = "data-cache"
@@ -33,37 +34,17 @@ _QWEN_DEFAULTS: Flags = {
     # Leaves out Transformer Engine's empty entries, so that the keys are the same with and without it.
     "ckpt_drop_redundant_extra_state": True,
 }
-#: Flags that another setting owns, and what to write instead.
-_OWNED = {
-    "save": "run.dir",
-    "wandb_project": "wandb.project",
-    "wandb_entity": "wandb.entity",
-    "wandb_exp_name": "wandb.name",
-    "wandb_save_dir": "run.dir",
-    "wandb_run_id": "run.dir",
-    "moe_router_bias_update_rate": "balancer.rate",
-    "yaml_cfg": "extends",
-}
-#: Flags that need a forward step or a model other than ours.
-_NEED_A_SCRIPT = (
-    *("sft", "use_varlen_dataset", "sequence_packing_scheduler"),
-    *("dynamic_context_parallel", "hybrid_layer_pattern", "overlap_moe_expert_parallel_comm"),
-)
-_NOT_IN_QWEN = (
-    *("spec", "multi_latent_attention", "enable_mhc_connections", "window_size"),
-    *("wide_residual_num_streams", "qk_l2_norm", "use_megatron_fsdp", "use_torch_fsdp2"),
-)
+#: What a run keeps as it began, if a later release chooses otherwise.
+OUR_DEFAULTS = {*_DEFAULTS, *_QWEN_DEFAULTS, "padded_vocab_size"}
 _INTERLEAVING = (
     *("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
     "pipeline_model_parallel_layout",
 )
-#: Flags that make Megatron trust sample indices that another tool has built.
-_NEED_A_CACHE = ("dataloader_fast_cache_load", "dataloader_defer_npy_index_mmap")
 DATA_FLAGS = ("data_path", "train_data_path", "data_args_path", "per_split_data_args_path", "mock_data")
 
 
 def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -> Flags:
-    _refuse_flags(config, user)
+    support.refuse_flags(config.architecture, user, hardware.transformer_engine)
     flags = _DEFAULTS | hardware.defaults() | ({} if config.architecture == "megatron" else _QWEN_DEFAULTS)
     folder = Path(config.run.dir).absolute()
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
@@ -71,7 +52,7 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
         flags["bf16"] = False
     if user.get("train_data_path") or user.get("per_split_data_args_path"):
         del flags["split"]
-    if (user.get("tensor_model_parallel_size") or 1) > 1:
+    if parallel_sizes(user).tp > 1:
         # Megatron's MoE needs the first. Small experts are not worth slicing.
         flags |= {"sequence_parallel": True, "expert_tensor_parallel_size": 1}
     if user.get("recompute_granularity") == "full":
@@ -95,29 +76,6 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     return documents.checked(
         flags | _balancer_flags(config, user) | _data_flags(data, user), config.architecture
     )
-
-
-def _refuse_flags(config: Config, user: Flags) -> None:
-    for name, instead in _OWNED.items():
-        if user.get(name) is not None:
-            raise UserError(f"megatron.{name} is set for you; use {instead}.")
-    for name in _NEED_A_SCRIPT:
-        if user.get(name):
-            raise UserError(
-                f"megatron.{name} needs a training script of your own; run that with `idbal wrap`."
-            )
-    for name in filter(user.get, _NEED_A_CACHE):
-        raise UserError(
-            f"megatron.{name} reads sample indices without checking that they fit the data. Remove it: "
-            "the job builds them once, and keeps them in megatron.data_cache_path."
-        )
-    if user.get("dataloader_type") == "external":
-        raise UserError("megatron.dataloader_type=external needs a script of your own; use `idbal wrap`.")
-    for name in _NOT_IN_QWEN if config.architecture != "megatron" else ():
-        if user.get(name):
-            raise UserError(
-                f"megatron.{name} does not apply to {config.architecture}; add architecture=megatron."
-            )
 
 
 def _balancer_flags(config: Config, user: Flags) -> Flags:
@@ -148,10 +106,12 @@ def _data_flags(data: Selection, user: Flags) -> Flags:
             f"The tokenizer does not fit the model: {data.tokenizer_file} has {size} tokens, "
             f"the model {rows}."
         )
+    multiple = user.get("make_vocab_size_divisible_by") or VOCABULARY_MULTIPLE
+    padding = 0 if user.get("pad_vocab_size") is False else -rows % multiple
     # Training needs only the vocabulary's size and its end token. The padding is the same in every layout.
     return flags | {
         "tokenizer_type": "NullTokenizer",
         "vocab_size": size,
         "null_tokenizer_eod_id": data.tokenizer["eod_id"],
-        "padded_vocab_size": user.get("padded_vocab_size") or rows + -rows % VOCABULARY_MULTIPLE,
+        "padded_vocab_size": user.get("padded_vocab_size") or rows + padding,
     }

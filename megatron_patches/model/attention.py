@@ -1,12 +1,13 @@
 """The two token mixers: causal attention without Transformer Engine, and Gated DeltaNet."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from megatron.core.jit import jit_fuser
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
@@ -22,6 +23,8 @@ class CausalAttention(nn.Module):
     def __init__(self, config: TransformerConfig, pg_collection: Any, softmax_scale: float | None, **_: Any):
         super().__init__()
         self.dropout = config.attention_dropout
+        # As in Megatron: the generator that differs between tensor-parallel ranks, which hold other heads.
+        self.forks_rng = bool(self.dropout) and not config.sequence_parallel
         self.scale = softmax_scale
         self.cp_group = pg_collection.cp
 
@@ -38,10 +41,13 @@ class CausalAttention(nn.Module):
         """As in Transformer Engine, the causal mask type stands for `attention_mask`, which is not read."""
         if attn_mask_type != AttnMaskType.causal or attention_bias is not None:
             raise ValueError("CausalAttention takes no attention_bias, and no attn_mask_type but causal.")
+        with get_cuda_rng_tracker().fork() if self.forks_rng else nullcontext():
+            return self._attend(query, key, value, packed_seq_params)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, packed: PackedSeqParams | None) -> Tensor:
         options = self.dropout if self.training else 0.0, self.scale
-        if packed_seq_params is None or isinstance(packed_seq_params, Documents):
-            return causal_attention(query, key, value, packed_seq_params, self.cp_group, *options)
-        packed = packed_seq_params
+        if packed is None or isinstance(packed, Documents):
+            return causal_attention(query, key, value, packed, self.cp_group, *options)
         if packed.qkv_format != "thd" or self.cp_group.size() > 1:
             raise ValueError("CausalAttention takes packed_seq_params as thd, without context parallelism.")
         bounds = packed.cu_seqlens_q if packed.cu_seqlens_q_padded is None else packed.cu_seqlens_q_padded

@@ -13,7 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
 from megatron_patches.kernels import gated_residual
-from megatron_patches.model.norm import replicated_parameter
+from megatron_patches.model.norm import norm_weight, replicated_parameter
 
 STREAMS = 4
 RANK_DIVISOR = 8
@@ -28,7 +28,7 @@ class StreamReader(nn.Module):
         super().__init__()
         width, rank = STREAMS * config.hidden_size, config.hidden_size // RANK_DIVISOR
         self.eps = config.layernorm_epsilon
-        self.norm_weight = replicated_parameter(config, width)  # one axis, so it gets no weight decay
+        self.norm_weight = norm_weight(config, width)
         self.down_weight = replicated_parameter(config, rank, width)
         self.up_weight = replicated_parameter(config, width, rank)
         self.write_weight = replicated_parameter(config, STREAMS, width) if writes else None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.routing import route
+from megatron_patches.megatron_args import table
 
 
 class IndexRouter(TopKRouter):
@@ -27,17 +28,7 @@ class IndexRouter(TopKRouter):
             self.score_function == "sigmoid"
             and self.routing_type == "none"
             and (config.moe_router_dtype == "fp32" or config.params_dtype == torch.float32)
-            and not any(
-                getattr(config, option)
-                for option in (
-                    *("add_bias_linear", "moe_z_loss_coeff", "moe_input_jitter_eps", "moe_router_group_topk"),
-                    *(
-                        "moe_router_force_load_balancing",
-                        "moe_router_force_biased",
-                        "moe_enable_routing_replay",
-                    ),
-                )
-            )
+            and not table.switched_on(vars(config), stock="router")
         )
 
     def _dense_route_indices_dtype(self) -> torch.dtype:

@@ -18,6 +18,13 @@ def replicated_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter
     return parameter
 
 
+def norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
+    """An RMSNorm's weight, marked so that `rmsnorm_weight_decay_mult` finds it."""
+    weight = replicated_parameter(config, size)
+    weight.is_rmsnorm_weight = True  # type: ignore[attr-defined]
+    return weight
+
+
 class RMSNorm(nn.Module):
     """Scales by `1 + weight` when the config asks for zero-centred norms."""
 
@@ -25,7 +32,7 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.eps = eps
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
-        self.weight = replicated_parameter(config, hidden_size)
+        self.weight = norm_weight(config, hidden_size)
         nn.init.constant_(self.weight, 0 if self.zero_centered_gamma else 1)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from megatron.core.pipeline_parallel import utils as stages
+from megatron.core.tensor_parallel import get_cuda_rng_tracker
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.training.models.gpt import GPTModelBuilder, GPTModelConfig
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_patches.errors import UserError
 from megatron_patches.model.gated_residual import STREAMS, StreamReader
@@ -36,6 +37,17 @@ class QwenNextModel(FusedLossModel):
             raise UserError("qwen3.8-next needs its MTP module on the last pipeline stage, beside the loss.")
         if gated_residual and self.post_process:
             self.final_read = StreamReader(self.config)
+        if self.config.perform_initialization and self.config.tensor_model_parallel_size > 1:
+            self._redraw_sliced_weights()
+
+    def _redraw_sliced_weights(self) -> None:
+        """Draw anew the weights that Megatron takes from the generator that tensor-parallel ranks share."""
+        with get_cuda_rng_tracker().fork():
+            for module in self.modules():
+                if isinstance(module, nn.Conv1d):
+                    module.reset_parameters()
+                if isinstance(offset := getattr(module, "softmax_offset", None), nn.Parameter):
+                    self.config.init_method(offset)
 
     def _preprocess(self, *args: Any, **kwargs: Any) -> Any:
         embedded, *rest = super()._preprocess(*args, **kwargs)

@@ -17,6 +17,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 
+from megatron_patches.megatron_args import table
 from megatron_patches.model.attention import CausalAttention, DeltaNet, SigmoidDeltaNet
 from megatron_patches.model.experts import StackedExperts
 from megatron_patches.model.gated_residual import GatedResidualLayer, GatedResidualMTPLayer, StreamReader
@@ -71,9 +72,10 @@ class LayerSpecs:
     def _attention(self) -> ModuleSpec:
         qk_norm = self.norm if self.config.qk_layernorm else None
         local = self.config.transformer_impl == "local"
+        fused = local and not table.switched_on(vars(self.config), stock="attention")
         parts = SelfAttentionSubmodules(
             linear_qkv=self.backend.column_parallel_linear(),
-            core_attention=CausalAttention if local else self.backend.core_attention(),
+            core_attention=CausalAttention if fused else self.backend.core_attention(),
             linear_proj=self.backend.row_parallel_linear(),
             q_layernorm=qk_norm,
             k_layernorm=qk_norm,
@@ -82,7 +84,9 @@ class LayerSpecs:
 
     def _dense(self) -> Any:
         parts = MLPSubmodules(
-            linear_fc1=self.backend.column_parallel_linear(), linear_fc2=self.backend.row_parallel_linear()
+            linear_fc1=self.backend.column_parallel_linear(),
+            activation_func=self.backend.activation_func() if self.config.use_te_activation_func else None,
+            linear_fc2=self.backend.row_parallel_linear(),
         )
         return partial(MLP.as_mlp_submodule, submodules=parts)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from megatron_patches.kernels.loss import chunk_rows
 from megatron_patches.megatron_args.flags import Flags
-from megatron_patches.megatron_args.layout import CP, EP, ETP, TP
+from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import element_bytes
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.plan.param_count import Layer, ParamCount
@@ -53,9 +53,9 @@ class Activations:
     def __post_init__(self) -> None:
         flags = self.flags
         self.stock = self.param_count.stock_parts(flags)
-        self.tp = flags.get(TP) or 1
+        self.parallel = parallel_sizes(flags)
         #: With sequence parallelism, a rank has its share of either the tokens or the widths.
-        self.tokens = flags["micro_batch_size"] * flags["seq_length"] / (flags.get(CP) or 1) / self.tp
+        self.tokens = flags["micro_batch_size"] * flags["seq_length"] / self.parallel.cp / self.parallel.tp
         self.unit = self.tokens * element_bytes(flags)
         selective = flags.get("recompute_granularity") == "selective"
         self.recomputed = set(flags.get("recompute_modules") or ()) if selective else set()
@@ -117,11 +117,11 @@ class Activations:
         return 0 if "mlp" in skipped else MLP * self.param_count.shape.ffn_hidden_size
 
     def _moe(self, skipped: set[str]) -> float:
-        shape, flags = self.param_count.shape, self.flags
+        shape = self.param_count.shape
         if "moe" in skipped:
             return 0
         stock = "dispatcher" in self.stock
-        rows = STOCK_ASSIGNMENT * (flags.get(ETP) or 1) if stock else EXCHANGED * ((flags.get(EP) or 1) > 1)
+        rows = STOCK_ASSIGNMENT * self.parallel.etp if stock else EXCHANGED * (self.parallel.ep > 1)
         routed = shape.moe_router_topk * (MLP * shape.moe_ffn_hidden_size + rows * shape.hidden_size)
         width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
         shared = MLP * width + (shape.hidden_size if width else 0)

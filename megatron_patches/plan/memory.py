@@ -9,7 +9,8 @@ from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megatron_patches.megatron_args.flags import Flags
-from megatron_patches.megatron_args.layout import EP, ETP, PP, TP, micro_batches
+from megatron_patches.megatron_args.layout import micro_batches
+from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import element_bytes, memory_bytes
 from megatron_patches.plan.activations import BACKWARD_SHARE, Activations
 from megatron_patches.plan.param_count import Count, Layer, ParamCount
@@ -45,7 +46,7 @@ def estimate_memory(param_count: ParamCount, flags: Flags, ranks: int) -> Memory
 
 def split_layers(param_count: ParamCount, flags: Flags) -> list[list[list[Layer]]]:
     """For each pipeline stage, the layers of each of its chunks, as Megatron deals them out."""
-    config, stages = copy(param_count.shape), flags.get(PP) or 1
+    config, stages = copy(param_count.shape), parallel_sizes(flags).pp
     chunks = flags.get("num_virtual_stages_per_pipeline_rank") or 1
     config.pipeline_model_parallel_size = stages
     config.num_layers_in_first_pipeline_stage = flags.get("decoder_first_pipeline_num_layers")
@@ -71,7 +72,7 @@ def split_layers(param_count: ParamCount, flags: Flags) -> list[list[list[Layer]
 
 def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]) -> Memory:
     param_count, flags = sizes.param_count, sizes.flags
-    tp, pp, ep, etp = (flags.get(name) or 1 for name in (TP, PP, EP, ETP))
+    tp, pp, _, ep, etp = parallel_sizes(flags)
     layers, last = [layer for chunk in chunks for layer in chunk], stage == pp - 1
     count = sum((layer.count for layer in layers), param_count.head + param_count.mtp if last else Count())
     if stage == 0 or (last and (param_count.tied or param_count.mtp.total)):

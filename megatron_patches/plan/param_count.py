@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import astuple, dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
@@ -12,8 +11,9 @@ from torch import nn
 
 from megatron_patches.config import Config
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args.flags import Flags
-from megatron_patches.megatron_args.layout import EP, ETP, TP
+from megatron_patches.megatron_args import table
+from megatron_patches.megatron_args.flags import Flags, with_defaults
+from megatron_patches.megatron_args.parallel import EP
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.train.whole_model import build_model, without_layout
 
@@ -67,13 +67,7 @@ class ParamCount:
 
     def stock_parts(self, flags: Flags) -> Collection[str]:
         """The parts that stay Megatron's under these flags."""
-        options = vars(self.shape) | flags | {"share_embeddings_and_output_weights": self.tied}
-        options |= {name: options[name] or 1 for name in (TP, ETP)}
-        return (
-            stock_parts(SimpleNamespace(**options), flags.get("optimizer") or "adam")
-            if self.fast_path
-            else PARTS
-        )
+        return stock_parts(vars(with_defaults(flags))) if self.fast_path else PARTS
 
     def active(self, count: Count) -> int:
         """The parameters that one token uses, counting all of the embedding, as the paper does."""
@@ -83,9 +77,10 @@ class ParamCount:
 
 def count_parameters(config: Config, vocabulary: int) -> ParamCount:
     """Needs `adapt_megatron(Hardware(), "meta")`."""
-    whole = without_layout(config, vocabulary)
+    whole = without_layout(config, vocabulary, ("model", "mtp"))
+    flags = {name: value for name, value in whole.megatron.items() if not table.entry(name).is_unchecked}
     ranks = math.gcd(whole.megatron["num_experts"], _MOST_EXPERT_RANKS)
-    model = build_model(replace(whole, megatron=whole.megatron | {EP: ranks}), Hardware(), ranks)
+    model = build_model(replace(whole, megatron=flags | {EP: ranks}), Hardware(), ranks)
 
     def count(parameters: Iterable[tuple[str, Any]]) -> Count:
         total = Count()

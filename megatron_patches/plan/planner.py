@@ -1,7 +1,6 @@
 """Check a config for a number of GPUs, and find a layout that works when its own does not."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -12,8 +11,9 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import layout, recipe
+from megatron_patches.megatron_args import layout, recipe, support, table
 from megatron_patches.megatron_args.flags import Flags, read_flags
+from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
 from megatron_patches.plan.memory import Memory, estimate_memory
 from megatron_patches.plan.param_count import ParamCount, count_parameters
@@ -24,11 +24,6 @@ HEADROOM = 0.1
 GPUS_A_NODE = 8
 #: What the flags are for: NVIDIA's PyTorch container, with fla.
 CLUSTER = Hardware(gpu="GPU", transformer_engine=True, apex=True, fla=True)
-# Megatron checks these against Transformer Engine or Apex, which this machine need not have.
-_NEEDS_GPU_LIBRARIES = re.compile(
-    r"^fp[48]|fusion|fused|^transformer_impl|^gdn_kernel_backend|^use_te_|tp_comm|delay_wgrad"
-    r"|precision_aware|^(main_params|main_grads|exp_avg|exp_avg_sq)_dtype|offload"
-)
 
 
 @dataclass(frozen=True)
@@ -58,8 +53,9 @@ def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
     planner = _Planner(ahead, data, param_count, gpu_memory * GIB)
     if problem := planner.problem({}, gpus):
         raise UserError(f"{problem} {planner.advice(gpus)}".strip())
-    if unchecked := [name for name, value in user.items() if value and _NEEDS_GPU_LIBRARIES.search(name)]:
+    if unchecked := [name for name, value in user.items() if value and table.entry(name).is_unchecked]:
         notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
+    notes += support.notes(config, user, flags)
     return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), notes)
 
 
@@ -79,7 +75,7 @@ def _vocabulary(flags: Flags) -> int:
         return int(rows)
     if not (size := flags.get("vocab_size")):
         raise UserError("The vocabulary's size is unknown. Set data or megatron.padded_vocab_size.")
-    multiple = (flags.get("make_vocab_size_divisible_by") or 128) * (flags.get(layout.TP) or 1)
+    multiple = (flags.get("make_vocab_size_divisible_by") or 128) * parallel_sizes(flags).tp
     return int(size + -size % multiple)
 
 
@@ -139,17 +135,17 @@ class _Planner:
 
     def _ask_megatron(self, user: Flags, gpus: int) -> None:
         """Raises what `idbal train` would."""
-        os.environ.update(WORLD_SIZE=str(gpus), CUDA_DEVICE_MAX_CONNECTIONS="1")
+        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # CUDA's own setting, which Megatron checks
         global_vars.destroy_global_vars()
-        flags = {name: value for name, value in user.items() if not _NEEDS_GPU_LIBRARIES.search(name)}
-        build_job(
-            replace(self.config, megatron=flags), Hardware(gpu="GPU"), lambda line: None, needs_data=False
-        )
+        # Without Transformer Engine, some options of attention would rule out context parallelism.
+        rows = (row for row in map(table.entry, user) if not row.is_unchecked and row.stock != "attention")
+        config = replace(self.config, megatron={row.name: user[row.name] for row in rows})
+        build_job(config, Hardware(gpu="GPU"), lambda line: None, pretended_ranks=gpus)
 
 
 def _slowdown(flags: Flags) -> float:
     """A rule of thumb that only orders suggestions: the share of time that each choice adds."""
-    tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
+    tp, pp, cp, ep, _ = parallel_sizes(flags)
     return float(
         0.1 / flags["micro_batch_size"]
         + 0.05 * (pp - 1)

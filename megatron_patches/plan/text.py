@@ -2,15 +2,16 @@
 
 import shlex
 
-from megatron_patches.megatron_args import batches, layout
+from megatron_patches.megatron_args import batches
 from megatron_patches.megatron_args.flags import command_line
+from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import GIB
 from megatron_patches.plan.planner import Plan
 
 
 def describe(plan: Plan) -> str:
     flags, param_count, memory = plan.flags, plan.param_count, plan.memory
-    tp, pp, cp, ep = (flags.get(name) or 1 for name in (layout.TP, layout.PP, layout.CP, layout.EP))
+    tp, pp, cp, ep, _ = parallel_sizes(flags)
     replicas, length = plan.gpus // (tp * pp * cp), flags["seq_length"]
     at_once = flags["micro_batch_size"] * replicas
     stages = batches.stages(flags | {"global_batch_size": flags.get("global_batch_size") or at_once})

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from omegaconf import OmegaConf
 
@@ -15,6 +15,8 @@ from megatron_patches.runs.store import FINISHED_FILE
 CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
 CONTENT = "data_content"
+#: Starts the settings that are Megatron's flags.
+FLAG = "megatron."
 #: What a run replaces or removes in its folder.
 _OVERWRITTEN = (
     *(CONFIG_FILE, CHECKPOINTS, FINISHED_FILE, "data-cache", "tokenizer.json", "tokenizer.model"),
@@ -22,11 +24,21 @@ _OVERWRITTEN = (
 )
 
 
+class FlagIdentity(Protocol):
+    """Compares Megatron's flags, which takes Megatron's defaults and the table of flags."""
+
+    #: What run.json must hold for that, beside the settings.
+    facts: dict[str, Any]
+
+    def changes(self, info: dict[str, Any]) -> dict[str, tuple[Any, Any]]: ...
+
+
 class RunFolder:
     """Opening one locks it until this process ends, and refuses it if it holds another run.
 
     `settings` decide what is trained and must stay the same; `layout` may change between jobs.
     `content` tells the data from other data. Once the folder has it, the data's name no longer matters.
+    `defaults` stand in for settings that did not exist when the run was saved.
     """
 
     def __init__(
@@ -35,10 +47,12 @@ class RunFolder:
         settings: dict[str, Any],
         layout: dict[str, Any],
         content: list[str] | None = None,
+        defaults: dict[str, Any] | None = None,
+        flags: FlagIdentity | None = None,
     ) -> None:
         self.path = Path(config["run"]["dir"])
         self.config = config
-        settings = json.loads(json.dumps(settings))
+        settings, defaults = json.loads(json.dumps((settings, defaults or {})))
         known = (self.path / RUN.file).exists()
         foreign = [] if known else [file for name in _OVERWRITTEN for file in self.path.glob(name)]
         if foreign and not (self.path / RUN.file).exists():  # another job may just have begun
@@ -51,12 +65,14 @@ class RunFolder:
             saved = RUN.read(self.path)
             if self._has_trained():
                 before, now = saved["settings"], settings
+                if before.get("balancer") == now.get("balancer"):
+                    before = {key: value for key, value in defaults.items() if key in now} | before
                 if content and saved.get(CONTENT):
                     before, now = before | {"data": saved[CONTENT]}, now | {"data": content}
-                _refuse_differences(self.path, before, now)
+                _refuse_differences(self.path, before, now, flags.changes(saved) if flags else None)
                 self.info = saved
         self.info |= {"settings": settings, "layout": layout, "experiment": config["experiment"]}
-        self.info[CONTENT] = content
+        self.info |= {CONTENT: content} | (flags.facts if flags else {})
         if not known:
             self.describe()
 
@@ -87,10 +103,14 @@ def dump_tree(tree: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(tree)
 
 
-def _refuse_differences(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    differing = [key for key in wanted | saved if saved.get(key) != wanted.get(key)]
-    if differing:
-        lines = (f"  {key}: {saved.get(key, 'unset')} -> {wanted.get(key, 'unset')}" for key in differing)
+def _refuse_differences(
+    path: Path, saved: dict[str, Any], wanted: dict[str, Any], flags: dict[str, tuple[Any, Any]] | None
+) -> None:
+    keys = [key for key in wanted | saved if flags is None or not key.startswith(FLAG)]
+    changes = {key: (saved.get(key), wanted.get(key)) for key in keys if saved.get(key) != wanted.get(key)}
+    changes |= {FLAG + name: pair for name, pair in (flags or {}).items()}
+    if changes:
+        lines = (f"  {key}: {before} -> {now}" for key, (before, now) in changes.items())
         raise UserError(
             f"{path} holds a run with other settings:\n" + "\n".join(lines) + "\nChoose another run.dir. "
             f"To start it from this run's weights, add megatron.pretrained_checkpoint={path}; "

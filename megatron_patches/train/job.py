@@ -1,7 +1,6 @@
 """A config, checked and turned into Megatron's arguments and run config. Nothing is written."""
 
 import os
-import sys
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
@@ -12,7 +11,6 @@ from typing import Any
 
 from megatron.core.transformer.enums import LayerType
 from megatron.training import argument_utils
-from megatron.training.arguments import parse_and_validate_args
 from megatron.training.config.instantiate_utils import target_allowlist
 
 from megatron_patches.checkpoint import find
@@ -22,9 +20,10 @@ from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe
+from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe, support, table
 from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
-from megatron_patches.megatron_args.flags import Flags, command_line, read_flags
+from megatron_patches.megatron_args.flags import Flags, parse, read_flags
+from megatron_patches.megatron_args.identity import RunIdentity
 from megatron_patches.model.attention import causal_attention
 from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
@@ -42,22 +41,25 @@ class Job:
     args: Namespace
     #: Megatron's `PretrainConfigContainer`.
     run_config: Any
-    #: The parts that `kernels: auto` leaves to Megatron, with the reason.
-    fallbacks: dict[str, str]
+    #: What the job says at its start.
+    notes: list[str]
 
     def resolved_flags(self) -> Flags:
         """The `megatron:` section to save: typed, under Megatron's own names, and valid on any machine."""
         return read_flags(self.config.megatron)
 
 
-def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], needs_data: bool = True) -> Job:
+def build_job(
+    config: Config, hardware: Hardware, say: Callable[[str], None], pretended_ranks: int | None = None
+) -> Job:
     """Sets Megatron's global arguments, so a process builds one job.
 
-    Without `needs_data` the job will not train here: it needs neither data nor the memory.
+    With `pretended_ranks` the job will not train here: it needs neither data nor the memory.
     """
     user = read_flags(config.megatron)
+    support.refuse_flags(config.architecture, user, hardware.transformer_engine)
     layout.check_values(user)
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    ranks, needs_data = pretended_ranks or int(os.environ.get("WORLD_SIZE", "1")), not pretended_ranks
     if needs_data:
         param_memory.refuse_if_too_large(user, hardware, ranks)
     layout.check_layout(layout.from_step(user, start_step(config, user)), ranks)
@@ -79,12 +81,18 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         )
 
     with megatron_refusals():
-        sys.argv[1:] = command_line(flags)
-        args = parse_and_validate_args()
+        args, notes = parse(flags, pretended_ranks), support.notes(config, user, flags)
+        derived = flags.keys() - recipe.OUR_DEFAULTS
+        if kept := needs_data and RunIdentity(config, args, None, user).kept_defaults(derived):
+            notes += [
+                f"megatron.{name} stays {value}, as this run began; it would now be {getattr(args, name)}."
+                for name, value in kept.items()
+            ]
+            args, flags = parse(flags | dict.fromkeys(kept), defaults=kept), flags | kept
         refuse_unsupported(args, config.balancer)
         _check_skipped_steps(args)
         documents.apply_patches(args, causal_attention)
-        model, fallbacks = _model_config(config, args)
+        model = _model_config(config, args, notes)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
         run_config.validate()
@@ -92,7 +100,7 @@ def build_job(config: Config, hardware: Hardware, say: Callable[[str], None], ne
         checks.require_whole(splits.local_prefixes(run_config.data.dataset))
         checks.common_tokenizer(splits.local_prefixes(run_config.data.dataset))
         splits.refuse_empty_parts(run_config.data.dataset)
-    return Job(config, hardware, data, flags, args, run_config, fallbacks)
+    return Job(config, hardware, data, flags, args, run_config, notes)
 
 
 def start_step(config: Config, user: Flags) -> int:
@@ -143,9 +151,9 @@ def _check_skipped_steps(args: Namespace) -> None:
         )
 
 
-def _model_config(config: Config, args: Namespace) -> tuple[Any, dict[str, str]]:
+def _model_config(config: Config, args: Namespace, notes: list[str]) -> Any:
     if config.architecture == "megatron":
-        return argument_utils.gpt_config_from_args(args), {}
+        return argument_utils.gpt_config_from_args(args)
     target_allowlist.add_exact(QwenNextConfig.builder)
     model = argument_utils.gpt_config_from_args(args, model_config_cls=QwenNextConfig)
     model.gated_residual = config.architecture == "qwen3.8-next"
@@ -156,6 +164,10 @@ def _model_config(config: Config, args: Namespace) -> tuple[Any, dict[str, str]]
                 "megatron.pipeline_model_parallel_layout must end in mL: MTP runs beside the loss."
             )
         upstream.send_all_streams_between_stages(STREAMS)
-    fallbacks = stock_parts(model, args.optimizer) if config.kernels == "auto" else {}
+    values = vars(model.transformer) | vars(args)
+    fallbacks = stock_parts(values) if config.kernels == "auto" else {}
     model.stock_parts = list(fallbacks) if config.kernels == "auto" else list(PARTS)
-    return model, fallbacks
+    notes += [f"kernels=auto keeps Megatron's {part}, because of {flag}." for part, flag in fallbacks.items()]
+    if args.transformer_impl == "local" and (names := table.switched_on(values, stock="attention")):
+        notes.append(f"Because of {names[0]}, attention is Megatron's, which holds all scores in memory.")
+    return model

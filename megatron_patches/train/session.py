@@ -22,7 +22,7 @@ from megatron_patches.loggers.console import Progress
 from megatron_patches.loggers.run_log import RunLog
 from megatron_patches.loggers.wandb_session import open_wandb
 from megatron_patches.megatron_args import batches
-from megatron_patches.megatron_args.identity import public_arguments, run_identity
+from megatron_patches.megatron_args.identity import RunIdentity, public_arguments
 from megatron_patches.megatron_args.recipe import DATA_CACHE
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.train import splits
@@ -86,15 +86,12 @@ class Session(Callback):
         self.output.log_to(self.path / "logs" / f"rank{self.job.args.rank}.log")
         if self.is_owner:
             checks.require_fit(self.prefixes, global_vars.get_tokenizer().vocab_size)
-        run_config = global_vars.get_run_config()
-        policy = run_config.checkpoint
+        policy = global_vars.get_run_config().checkpoint
         if checkpointing.checkpoint_exists(policy.save):
             policy.load, policy.finetune, policy.ckpt_step = policy.save, False, None
             policy.load_optim = policy.load_rng = True
             policy.override_ckpt_iteration = None
-            self._resume_schedule(
-                Path(checkpointing.get_load_checkpoint_path(policy.save, policy)), run_config
-            )
+            self._note_new_length(Path(checkpointing.get_load_checkpoint_path(policy.save, policy)))
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.step = context.train_state.iteration + 1
@@ -102,13 +99,13 @@ class Session(Callback):
     def on_train_end(self, context: CallbackContext) -> None:
         self.has_ended = True
 
-    def _resume_schedule(self, checkpoint: Path, run_config: Any) -> None:
-        """Megatron's override of the saved schedule forgets skipped steps, so only a new length gets it."""
+    def _note_new_length(self, checkpoint: Path) -> None:
         args, saved = self.job.args, resharding.saved_config(checkpoint)["train"]
         unit, decay = ("train_samples", "samples") if args.train_samples else ("train_iters", "iters")
-        if saved[unit] == getattr(args, unit):
-            run_config.scheduler.override_opt_param_scheduler = False
-        elif self.is_owner and args.lr_decay_style != "constant" and not getattr(args, f"lr_decay_{decay}"):
+        stretches = not (
+            args.lr_decay_style == "constant" or args.max_steps or getattr(args, f"lr_decay_{decay}")
+        )
+        if self.is_owner and stretches and saved[unit] != getattr(args, unit):
             self.progress.say(
                 f"megatron.{unit} was {saved[unit]}. As megatron.lr_decay_{decay} is not set, "
                 "the learning rate now follows the schedule for the new length."
@@ -137,17 +134,18 @@ class Session(Callback):
 
     def _claim_folder(self) -> None:
         job, say = self.job, self.progress.say
-        identity, layout = run_identity(job.config, job.args, job.data.fingerprint)
+        identity = RunIdentity(job.config, job.args, job.data.fingerprint, job.resolved_flags())
+        settings, layout = identity.settings, identity.layout
         layout["megatron.train_iters"] = self.last_step
-        identity["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
+        settings["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
         start = job.flags.get("pretrained_checkpoint") or job.flags.get("load")
-        identity["started_from"] = _origin(job.resolved_flags())
+        settings["started_from"] = _origin(job.resolved_flags())
         root = self.path / CHECKPOINTS
         if start and not checkpointing.checkpoint_exists(str(root)):
             _check_start(Path(start), job.args.ckpt_step, checks.common_tokenizer(self.prefixes))
             self._refuse_start_at_the_end(Path(start))
         resolved = replace(job.config, megatron=job.resolved_flags())
-        self.balancing.log = RunLog(resolved, identity, layout, self._content(), self.progress)
+        self.balancing.log = RunLog(resolved, settings, layout, self._content(), self.progress, identity)
         folder = self.balancing.log.folder
 
         checkpoint = find.last_whole(root)
@@ -173,8 +171,8 @@ class Session(Callback):
 
         resuming = f", resuming after step {step}" if step else ""
         say(f"{job.hardware.describe(job.args)}; balancer {job.config.balancer.name}; {self.path}{resuming}")
-        for part, reason in job.fallbacks.items():
-            say(f"kernels=auto keeps Megatron's {part}, because of {reason}.")
+        for note in job.notes:
+            say(note)
         self.output.log_to(self.path / "logs" / f"rank{job.args.rank}.log")
         if job.config.wandb.project:
             self.wandb_run = open_wandb(folder, public_arguments(job.args), say)

@@ -3,10 +3,8 @@
 import contextlib
 import io
 import logging
-import os
-import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,17 +15,9 @@ import torch.distributed as dist
 from megatron_patches.config import Config
 from megatron_patches.config.schema import WandbSettings
 from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN
 from megatron_patches.hardware import Hardware
-
-# Flags about how a model is spread out, optimized, fed, saved or logged, not about what it computes.
-_EXECUTION = re.compile(
-    r"parallel|pipeline|_shards$|remat|overlap|_comm|distribut|fsdp|sharp|recompute|offload|batch|^fp[48]"
-    r"|fusion|fused|transformer_impl|backend|grouped_gemm|dispatcher|deepep|hybridep|delay_wgrad|cuda_graph"
-    r"|optimizer|_grads?_|^(main_params|exp_avg|exp_avg_sq)_dtype|save|^load$|ckpt|checkpoint|upcycling"
-    r"|tensorboard|data_path|data_args_path|mock_data|tokenizer|vocab|merge_file|initialization|meta_device"
-)
-# Flags that only training uses. At inference no token is dropped, and the MTP modules do not run.
-_TRAINING_ONLY = re.compile(r"^mtp_|capacity|jitter")
+from megatron_patches.megatron_args import table
 
 
 @contextlib.contextmanager
@@ -43,14 +33,17 @@ def quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def without_layout(config: Config, vocabulary: int) -> Config:
-    """The same model, with an embedding of `vocabulary` rows, for one rank and with no data."""
+def without_layout(config: Config, vocabulary: int, roles: Collection[str]) -> Config:
+    """The same model, with an embedding of `vocabulary` rows, for one rank and with no data.
+
+    It keeps the flags that have one of `roles` in the table.
+    """
     from megatron_patches.megatron_args.flags import read_flags
 
-    flags = {
-        name: value for name, value in read_flags(config.megatron).items() if not _EXECUTION.search(name)
-    }
-    flags |= {"micro_batch_size": 1, "padded_vocab_size": vocabulary}
+    flags = read_flags(config.megatron)
+    flags = {name: value for name, value in flags.items() if table.entry(name).role in roles}
+    flags |= {"micro_batch_size": 1, "train_iters": 1, "lr": 0, "vocab_size": None}
+    flags["padded_vocab_size"] = vocabulary
     return replace(config, megatron=flags, data=[], wandb=WandbSettings(), kernels="auto")
 
 
@@ -59,22 +52,21 @@ def build_model(config: Config, hardware: Hardware, ranks: int = 1, head: bool =
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.training import global_vars
     from megatron.training.initialize import initialize_megatron
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from megatron_patches.train.job import build_job, megatron_refusals
 
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks))
-    job = build_job(config, hardware, lambda line: None, needs_data=False)
+    backend, store = ("fake", FakeStore()) if ranks > 1 else ("gloo", dist.HashStore())
+    dist.init_process_group(backend, store=store, rank=0, world_size=ranks)
+    job = build_job(config, hardware, lambda line: None, pretended_ranks=ranks)
     model = job.run_config.model
     model.transformer.perform_initialization = False
-    job.run_config.dist.fake_process_group = ranks > 1
     job.run_config.dist.use_gloo_process_groups = False
     job.run_config.train.exit_signal_handler = False
-    job.run_config.dist.distributed_backend = "gloo"
     global_vars.set_run_config(job.run_config)
     with megatron_refusals():
         initialize_megatron(
             allow_no_cuda=True,
-            store=dist.HashStore(),
             skip_dependency_compilation=True,
             build_tokenizer=False,
             training=True,
@@ -88,7 +80,9 @@ def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]
     """The backbone in the run's last whole checkpoint, without its output layer, and the step."""
     from megatron_patches.checkpoint import find
     from megatron_patches.checkpoint.contents import saved_entries
+    from megatron_patches.megatron_args.identity import ignored_flags
 
+    config = replace(config, megatron=config.megatron | dict.fromkeys(ignored_flags(RUN.read(run))))
     model = None
 
     def load(checkpoint: Path) -> tuple[Any, int]:
@@ -104,10 +98,10 @@ def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]
 def _build_backbone(config: Config, hardware: Hardware, saved: dict[str, Any]) -> Any:
     from megatron_patches.megatron_args.param_memory import GIB, device_memory, element_bytes
 
-    whole = without_layout(config, vocabulary=saved["embedding.word_embeddings.weight"].size[0])
-    flags = {name: value for name, value in whole.megatron.items() if not _TRAINING_ONLY.search(name)}
-    if not hardware.gpu:
-        flags |= {"bf16": False, "fp16": False}  # most CPUs only emulate them
+    whole = without_layout(config, saved["embedding.word_embeddings.weight"].size[0], ["model"])
+    flags = whole.megatron
+    if not hardware.gpu:  # most CPUs only emulate half precision
+        flags |= {"bf16": False, "fp16": False, "fp32_residual_connection": False}
     sizes = (
         getattr(entry, "size", None)
         for key, entry in saved.items()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import resource
 import shutil
 import signal
@@ -18,6 +17,7 @@ from megatron_patches import export
 from megatron_patches.errors import UserError
 from megatron_patches.export import description, export_run
 from megatron_patches.export.checkpoint import Checkpoint
+from megatron_patches.megatron_args import table
 from tests.export.support import SETTINGS, assert_computes, exported, load, saved_weights
 from tests.support import oracles
 from tests.support.ranks import on_ranks
@@ -136,45 +136,28 @@ def test_another_model_is_refused(tmp_path, flags, words):
     refused(tmp_path / "run", words)
 
 
-#: Options of execution, precision or training, and those of a module that a refused option switches on.
-NO_EFFECT = re.compile(
-    r"parallel|pipeline|_shards$|remat|overlap|_comm|p2p|cp_|^tp_|recompute|offload|cuda_graph|fus(ed|ion)"
-    r"|^fp(4|8|16|32)|bf16|_dtype$|autocast|quant|kitchen|backend|_impl$|grouped|deepep|hybridep|ncclep"
-    r"|dispatcher|paged_stash|inference|batch_invariant|wgrad|dropout|init|log|^mtp_|_loss|rng|cpu"
-    r"|^(csa|dsa|gdp|mamba|mhc|mup|moe_shortcut)_|^qk_clip|mlp_chunks|capacity|jitter|token_drop|padding"
-    r"|^moe_router_(bias_update|qb_|skip_muon)|^(pad_packed|max_seq|sequence_packing|variable_seq|symmetric)"
-    r"|^_|^(stock_parts|mtp_layer_spec|extra_checkpoint_metadata|barrier_with_L1_time|deterministic_mode)$"
-    r"|^(activation_func_fp8_input_store|apply_query_key_layer_scaling|attention_softmax_in_fp32|test_mode)$"
-    r"|^(clone_scatter_output_in_embedding|disable_parameter_transpose_cache|distribute_saved_activations)$"
-    r"|^(ep_overlap_early_attn_memory_release|flash_attention_version|flash_decode|gdn_conv_pad_alignment)$"
-    r"|^(freeze_base_model_for_mtp|hash_moe_vocab_size|hetereogenous_dist_checkpoint|is_hybrid_model)$"
-    r"|^(memory_efficient_layer_norm|persist_layer_norm|microbatch_group_size_per_vp_stage|should_pad_vocab)$"
-    r"|^moe_(enable_routing_replay|ep_invariant_combine|virtual_expert_load_balance|router_topk_limited_devices)$"
-    r"|^(use_mamba_mem_eff_path|use_te_activation_func|use_transformer_engine_op_fuser|rope_scaling_factor)$"
-    r"|^(use_arbitrary_attention_mask|window_attn_skip_freq|make_vocab_size_divisible_by|moe_flex_.*)$"
-    r"|^(nccl_all_reduce_for_prefill|cross_entropy_mxfp8_grad|num_microbatches_with_partial_.*)$"
-)
-#: The export reads these, or sees them in the tensors; the parity tests cover each.
+#: The export reads these, sees them in the tensors, or refuses what they need; the parity tests cover each.
 FOLLOWED = {
-    *("gated_residual", "experimental_attention_variant", "linear_attention_freq", "moe_layer_freq"),
-    *(
-        "rotary_base",
-        "rotary_percent",
-        "seq_len_interpolation_factor",
-        "vocab_size",
-        "moe_router_pre_softmax",
-    ),
-    *("moe_router_score_function", "moe_router_topk_scaling_factor", "moe_router_num_groups"),
-    *("moe_router_group_topk", "moe_router_enable_expert_bias", "moe_router_load_balancing_type"),
+    *("linear_attention_freq", "moe_layer_freq", "vocab_size", "seq_length", "num_query_groups"),
+    *("rotary_base", "rotary_percent", "seq_len_interpolation_factor", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk"),
+}
+#: Precision, initialisation, and what only training or an option that is refused reads.
+NO_EFFECT = {
+    *("bf16", "fp16", "params_dtype", "moe_router_dtype", "fp32_residual_connection", "should_pad_vocab"),
+    *("apply_query_key_layer_scaling", "attention_softmax_in_fp32", "use_arbitrary_attention_mask"),
+    *("init_method", "embedding_init_method", "output_layer_init_method", "mtp_layer_spec"),
+    *("hash_moe_vocab_size", "moe_router_topk_limited_devices", "moe_token_dropping"),
 }
 
 
 def test_every_option_of_megatrons_model_is_accounted_for(seed):
-    """When Megatron gains an option, someone has to decide whether it changes the function."""
-    options = description.options_of(Checkpoint(seed().run / LAST)).keys()
-    known = {*description.FIXED, *description.OFF, *description.SIZES.values(), *FOLLOWED}
-    assert known <= options
-    assert not (undecided := [name for name in options - known if not NO_EFFECT.search(name)]), undecided
+    """When the table gains an option of the model, the export must follow it or refuse it."""
+    options = description.options_of(Checkpoint(seed().run / LAST))
+    rows = [row for row in map(table.entry, options) if row.role == "model" and row.resume != "balancer"]
+    live = {row.name for row in rows if not (row.export or row.is_idle(options))}
+    assert live <= {*description.SIZES.values(), *FOLLOWED, *NO_EFFECT}
+    assert {*description.SIZES.values(), *FOLLOWED, *NO_EFFECT} <= options.keys()
 
 
 def edit_options(run, **options):

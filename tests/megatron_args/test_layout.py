@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from megatron_patches.config import load_config
 from megatron_patches.errors import UserError
 from megatron_patches.megatron_args.flags import read_flags
-from megatron_patches.megatron_args.layout import CP, EP, ETP, PP, TP, check_layout, check_values
+from megatron_patches.megatron_args.layout import check_layout, check_values
+from megatron_patches.megatron_args.parallel import CP, EP, ETP, PP, TP
 
 SMALL = read_flags(load_config("small-top3").megatron)
 

@@ -71,8 +71,3 @@ def test_defaults_follow_from_other_settings(overrides, expected):
 def test_contradictions_are_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         assembled(*overrides, hardware=CPU)
-
-
-def test_the_flags_that_it_refuses_exist():
-    names = [*recipe._OWNED, *recipe._NEED_A_SCRIPT, *recipe._NOT_IN_QWEN, *recipe.DATA_FLAGS]
-    assert set(read_flags(dict.fromkeys(names))) == set(names)

@@ -1,7 +1,8 @@
-"""Write 0.2.0.tar.xz. Run it from an empty folder, with PYTHONPATH set to a checkout of commit 6cd624e.
+"""Write the .tar.xz files. Run it from an empty folder, with PYTHONPATH set to a checkout of commit 6cd624e.
 
-The archive holds two prepared folders and runs that stopped after step 3 of 12, in their third epoch or
+0.2.0.tar.xz holds two prepared folders and runs that stopped after step 3 of 12, in their third epoch or
 later by the end. `NAME.json` has the samples and losses of the same run when it is not stopped.
+0.2.0-ignored.tar.xz holds the first run again, with flags that had no effect in that release.
 """
 
 import json
@@ -20,6 +21,19 @@ SMALL = [
 ]
 FLAGS = (*SMALL, "megatron.train_iters=12", "megatron.save_interval=12", "megatron.split=80,20,0")
 RUNS = {"single": ("data=a",), "blend": ("data=[0.7, a, 0.3, b]", "balancer=adaptive")}
+IGNORED = ("rampup_batch_size=[2,2,8]", "attn_logit_softcapping=0.1", "make_vocab_size_divisible_by=100")
+
+
+def stopped(name, *flags):
+    train(name, *FLAGS, *flags, "megatron.exit_interval=3").ok()
+    shutil.rmtree(f"{name}/logs")
+    Path(name, "lock").write_text("")
+
+
+def with_ignored_flags():
+    stopped("ignored", "data=a", *(f"megatron.{flag}" for flag in IGNORED))
+    with tarfile.open("0.2.0-ignored.tar.xz", "w:xz") as archive:
+        archive.add("ignored")
 
 
 def main():
@@ -34,9 +48,7 @@ def main():
         whole = {"rows": rows, "lm_loss": load_run("whole").lm_loss.tolist()}
         Path(f"{name}.json").write_text(json.dumps(whole))
         shutil.rmtree("whole")
-        train(name, *FLAGS, *flags, "megatron.exit_interval=3").ok()
-        shutil.rmtree(f"{name}/logs")
-        Path(name, "lock").write_text("")
+        stopped(name, *flags)
     with tarfile.open("0.2.0.tar.xz", "w:xz") as archive:
         for path in ("a", "b", *RUNS, *(f"{name}.json" for name in RUNS)):
             archive.add(path)
@@ -44,3 +56,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    with_ignored_flags()

@@ -18,8 +18,9 @@ GO_ON = "megatron.exit_interval=null"
 
 @pytest.fixture
 def stored(tmp_path):
-    with tarfile.open(Path(__file__).with_name("0.2.0.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    for file in Path(__file__).parent.glob("0.2.0*.tar.xz"):
+        with tarfile.open(file) as archive:
+            archive.extractall(tmp_path, filter="data")
     return tmp_path
 
 
@@ -54,3 +55,22 @@ def test_changed_tokens_in_its_prepared_folder_are_noticed(stored):
     tokens[100] ^= 1
     tokens.flush()
     resume(stored, "single").refused("holds other tokens than `idbal prepare` wrote")
+
+
+def test_a_new_run_lists_the_same_settings(stored):
+    """`compare` and `study` would otherwise show the two as different."""
+    resume(stored, "single", "megatron.exit_interval=1", folder="new").ok()
+    assert load_run(stored / "new").info["settings"] == load_run(stored / "single").info["settings"]
+
+
+def test_a_flag_that_it_did_not_record_counts_now(stored):
+    resume(stored, "single", "megatron.mscale=2").refused("megatron.mscale: 1.0 -> 2.0")
+
+
+def test_a_run_with_flags_that_it_ignored_resumes_as_the_refusals_say(stored):
+    flags, whole = ["megatron.exit_interval=4"], json.loads((stored / "single.json").read_text())
+    for name in ("rampup_batch_size", "attn_logit_softcapping"):
+        resume(stored, "ignored", *flags).refused(f"add megatron.{name}=null")
+        flags.append(f"megatron.{name}=null")
+    assert "padded_vocab_size stays 512" in resume(stored, "ignored", *flags).ok().output
+    np.testing.assert_allclose(load_run(stored / "ignored").lm_loss, whole["lm_loss"][:4], rtol=1e-4)

@@ -97,11 +97,12 @@ def settings_that_define_a_run():
 
     from megatron.training.arguments import add_megatron_arguments
 
-    from megatron_patches.megatron_args.identity import run_identity
+    from megatron_patches.megatron_args.identity import RunIdentity
 
     names = {*vars(add_megatron_arguments(argparse.ArgumentParser()).parse_args([])), "world_size"}
-    args = argparse.Namespace(**dict.fromkeys(names, 1), wandb_api_key="secret")
-    return names, run_identity(build_config({}), args, "data")[0]
+    args = argparse.Namespace(**dict.fromkeys(names, 1), wandb_api_key="secret", script_log_path="a")
+    args.save = None
+    return names, RunIdentity(build_config({}), args, "data").settings
 
 
 def test_layout_logging_and_length_may_change_and_nothing_that_is_trained():
@@ -109,6 +110,7 @@ def test_layout_logging_and_length_may_change_and_nothing_that_is_trained():
     assert not {*MAY_CHANGE, *MUST_STAY} - names
     assert [name for name in MAY_CHANGE if f"megatron.{name}" in settings] == []
     assert [name for name in MUST_STAY if f"megatron.{name}" not in settings] == []
+    assert settings["megatron.script_log_path"] == "a"
     assert "secret" not in json.dumps(settings) and not any(key.startswith("run.") for key in settings)
 
 

@@ -1,0 +1,61 @@
+"""Refuse the flags that a job cannot honour, and point out those that surprise, by the table."""
+
+from collections import defaultdict
+from typing import Any
+
+from megatron_patches.config import Config
+from megatron_patches.errors import UserError
+from megatron_patches.megatron_args import table
+from megatron_patches.megatron_args.flags import Flags, default_of, is_default, with_defaults
+from megatron_patches.megatron_args.parallel import parallel_sizes
+
+
+def refusal(name: str, value: Any, architecture: str, transformer_engine: bool) -> str | None:
+    """Why `idbal train` cannot honour this value, or None if it can."""
+    row = table.entry(name)
+    if value is None or not (row.is_on(value) if row.off else not is_default(name, value)):
+        return None
+    if row.refuse:
+        return row.refuse
+    if row.refuse_in_qwen and architecture != "megatron":
+        return f"does not apply to {architecture}; {row.refuse_in_qwen}"
+    if row.library == "transformer_engine" and not transformer_engine:
+        return "needs Transformer Engine, which this job does not use"
+    return None
+
+
+def refuse_flags(architecture: str, user: Flags, has_transformer_engine: bool) -> None:
+    uses_it = has_transformer_engine and user.get("transformer_impl") != "local"
+    for name, value in user.items():
+        can_use_it = has_transformer_engine if table.entry(name).adds_weights else uses_it
+        if reason := refusal(name, value, architecture, can_use_it):
+            raise UserError(
+                f"megatron.{name} {reason}. Remove it, or add megatron.{name}=null; "
+                "a run that has trained with it resumes without it."
+            )
+    if user.get("perform_initialization") is False and not (
+        user.get("load") or user.get("pretrained_checkpoint")
+    ):
+        raise UserError("megatron.perform_initialization=false needs megatron.load or pretrained_checkpoint.")
+    given = {name: value for name, value in user.items() if value is not None}
+    if parallel_sizes(user).cp > 1 and not uses_it:
+        for name in table.switched_on(given, stock="attention"):
+            raise UserError(f"megatron.{name} needs Transformer Engine under context parallelism.")
+
+
+def notes(config: Config, user: Flags, flags: Flags) -> list[str]:
+    """What the job says at its start. An idle flag is not refused: presets set a feature's options too."""
+    values = vars(with_defaults(flags)) | {"architecture": config.architecture}
+    idle = defaultdict(list)
+    for name, value in user.items():
+        if value is not None and not is_default(name, value) and table.entry(name).is_idle(values):
+            idle[" or ".join(table.entry(name).needs)].append(f"megatron.{name}")
+    lines = [f"No effect without {need}: {', '.join(names)}." for need, names in idle.items()]
+    if user.get("padded_vocab_size") and user.get("make_vocab_size_divisible_by"):
+        lines.append("No effect beside megatron.padded_vocab_size: megatron.make_vocab_size_divisible_by.")
+    if config.architecture == "megatron" and config.kernels == "auto":
+        lines.append("kernels=auto keeps all of Megatron's kernels: architecture=megatron has no fast path.")
+    for name in ("hidden_dropout", "attention_dropout"):
+        if user.get(name) is None:
+            lines.append(f"megatron.{name} is Megatron's default, {default_of(name)}. Set it to 0 for none.")
+    return lines
