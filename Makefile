@@ -13,19 +13,22 @@ ifneq ($(PIP_INDEX_URL),)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: demo test test-newest test-versions test-matrix test-slurm soak lint install dev constraints
+.PHONY: demo test test-newest test-versions test-megatron test-matrix test-slurm soak lint install dev constraints
 
 demo: install
 	@$(BIN)/idbal demo
 
 test: dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions)"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron)"
 
 test-newest: dev
 	$(BIN)/pytest -m newest
 
 test-versions: dev
 	$(BIN)/pytest -m versions
+
+test-megatron: dev
+	$(BIN)/pytest -m megatron
 
 test-matrix: dev
 	$(BIN)/pytest -m matrix

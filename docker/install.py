@@ -66,9 +66,11 @@ def install_dependencies() -> None:
     with tempfile.NamedTemporaryFile(suffix=".json") as report:
         pip_install("--dry-run", "--quiet", "--report", report.name, *resolved, constraints=kept)
         changed = {name_of(item["metadata"]["name"]) for item in json.load(report)["install"]}
-    pins = [pin for pin in (ROOT / "constraints.txt").read_text().split() if name_of(pin) in changed]
+    locked = (ROOT / "constraints.txt").read_text().split()
+    pins = [pin for pin in locked if name_of(pin) in changed]
     pip_install(*resolved, constraints=[*kept, *pins])
-    pip_install("--no-deps", *alone)
+    # A container's own megatron-core may be one that only `attach` takes.
+    pip_install("--no-deps", *alone, constraints=[pin for pin in locked if name_of(pin) == "megatron-core"])
     if replaced := kept - containers_own():
         sys.exit(f"pip replaced the container's own {', '.join(sorted(replaced))}.")
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from rich import progress
 from rich.console import Console
 
+from megatron_patches.compat.patch import require_supported_megatron_installed
 from megatron_patches.errors import UserError
 from megatron_patches.metrics.summary import describe_step
 from megatron_patches.processes import die_with_parent
@@ -103,6 +104,7 @@ def train_all(
     waiting = [training for training in trainings if not training.is_finished]
     if not waiting:
         return
+    require_supported_megatron_installed()
     cores = _usable_cores()
     at_once = min(at_once or min(cores, RUNS_A_GPU * len(gpus) or cores), len(waiting))
     print(f"Training {len(waiting)} of {len(trainings)} runs, {at_once} at a time.", flush=True)

@@ -66,12 +66,28 @@ class Controller:
         self._shape = (len(places), experts + len(TALLIES))
         self.collector = self._make_collector(collectors, biased)
 
-        bias_RE = self._with_router_biases(torch.full((len(places), experts), -torch.inf, device=device))
-        self._all_reduce(bias_RE, dist.ReduceOp.MAX)
-        self.state = balancer.init(bias_RE.masked_fill(bias_RE.isneginf(), 0))
+        earlier = everyone[: dist.get_rank(group)] if dist.is_initialized() else []
+        held_earlier = {place for rank in earlier for place in rank}
+        self._held_earlier_R1 = torch.tensor([[place in held_earlier] for place in places], device=device)
+
+        self.state = balancer.init(self.gather_biases())
         _check_state(balancer, self.state)
         self._write_biases()
         self._collected: Tensor | None = None
+
+    def gather_biases(self) -> Tensor:
+        """The biases [R, E] in the routers now. Like DDP, it takes each from the first rank that has it."""
+        none_RE = torch.full((self._shape[0], self.experts), -torch.inf, device=self.device)
+        bias_RE = self._with_router_biases(none_RE).masked_fill(self._held_earlier_R1, -torch.inf)
+        self._all_reduce(bias_RE, dist.ReduceOp.MAX)
+        return bias_RE.masked_fill(bias_RE.isneginf(), 0)
+
+    def undo_rounding(self) -> None:
+        """Give each router the state's bias, if its own is that bias rounded to 16 bits."""
+        exact_RE = self.state.bias
+        held_RE = self._with_router_biases(exact_RE)
+        matches = [(exact_RE.to(half) == held_RE).all(-1, True) for half in (torch.bfloat16, torch.float16)]
+        self._write_biases(torch.where(matches[0] | matches[1], exact_RE, held_RE))
 
     def begin_step(self, rule: Balancer, detailed: bool = False) -> None:
         """Start counting. `rule` is the balancer with this step's gains."""
@@ -181,10 +197,10 @@ class Controller:
             return bias_RE
         return bias_RE.index_copy(0, self._biased_rows, torch.stack(self._router_biases()))
 
-    def _write_biases(self) -> None:
+    def _write_biases(self, bias_RE: Tensor | None = None) -> None:
         if not self._biased:
             return
-        own_RE = self.state.bias.index_select(0, self._biased_rows)
+        own_RE = (self.state.bias if bias_RE is None else bias_RE).index_select(0, self._biased_rows)
         torch._foreach_copy_(self._router_biases(), own_RE.unbind())
         self.collector.biases_changed(own_RE)
 

@@ -30,6 +30,8 @@ class Phase:
 
     training: bool = False
     validating: bool = False
+    #: Count whatever the mode: the trainer decides later whether this forward pass belongs to a step.
+    staging: bool = False
     #: Also compute the costly signals.
     detailed: bool = False
 
@@ -85,7 +87,8 @@ class RouterCounter(ABC):
         """The fp32 scores [T, E], without the bias, for what the adapter passed to `count`."""
 
     def is_counting(self) -> bool:
-        return self.phase.validating or (self.phase.training and not in_backward())
+        phase = self.phase
+        return phase.validating or phase.staging or (phase.training and not in_backward())
 
     def take(self) -> RouterSums:
         taken, self.sums = self.sums, RouterSums()

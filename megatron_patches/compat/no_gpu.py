@@ -20,15 +20,24 @@ _METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
 @functools.cache
 def run_without_gpu(device: str = "cpu") -> None:
     """Apply the patches below. With `meta`, models are built without allocating."""
-    # Megatron compiles its small helpers, which on a CPU takes longer than a whole tiny run.
     torch.compiler.set_stance("force_eager")
     import megatron.training  # noqa: F401  (its imports must see the real torch.cuda)
+
+    run_core_without_gpu(device)
+    allow_initialisation_without_cuda()
+
+
+@functools.cache
+def run_core_without_gpu(device: str = "cpu") -> None:
+    """The patches for a loop over `megatron.core` alone. They fit its versions 0.16 to 0.21."""
+    # Megatron compiles its small helpers, which on a CPU takes longer than a whole tiny run.
+    torch.compiler.set_stance("force_eager")
+    import megatron.core  # noqa: F401  (its imports must see the real torch.cuda)
 
     send_cuda_tensors_to(torch.device(device))
     fake_cuda_runtime()
     use_cpu_generator_for_cuda_rng()
     report_cuda_tensor_types()
-    allow_initialisation_without_cuda()
     pass_split_sizes_as_lists()
 
 

@@ -12,13 +12,26 @@ MEGATRON_VERSION = "0.21.0"
 
 
 def require_supported_megatron() -> None:
-    """Checks the Megatron that is imported, which in a Megatron-LM checkout is not the installed one."""
-    from megatron.core import __version__ as found
+    """Refuse any other megatron-core than ours, for all that relies on its `pretrain` or its internals.
 
+    It checks the Megatron that is imported, which in a Megatron-LM checkout is not the installed one.
+    """
+    try:
+        from megatron.core import __version__ as found
+    except Exception:  # another version need not even import here
+        if (found := version("megatron-core")) == MEGATRON_VERSION:
+            raise
     if found.split("+")[0] != MEGATRON_VERSION:
         raise UserError(
-            f"megatron-core {found} is not supported: id-balancing needs megatron-core {MEGATRON_VERSION}."
+            f"megatron-core {found} is not supported: this needs megatron-core {MEGATRON_VERSION}. Run "
+            f"`pip install megatron-core=={MEGATRON_VERSION}`, or keep your version and use `attach`."
         )
+
+
+def require_supported_megatron_installed() -> None:
+    """The same check for a process that only starts others. It imports Megatron only to refuse it."""
+    if version("megatron-core") != MEGATRON_VERSION:
+        require_supported_megatron()
 
 
 def replace(owner: Any, name: str, value: Any) -> None:

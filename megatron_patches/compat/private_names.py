@@ -13,7 +13,8 @@ USED = {
     "torch": ("_C", "_assert_async", "_foreach_copy_", "_foreach_zero_"),
     "torch._C": ("_current_graph_task_id",),
     "torch.testing": ("_internal",),
-    "torch.utils": ("_pytree",),
+    "torch.utils": ("_pytree", "_python_dispatch"),
+    "torch.utils._python_dispatch": ("_disable_current_modes",),
     f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": ("_get_model_param_range_map",),
     f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),
     f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
@@ -54,6 +55,7 @@ ATTRIBUTES = {
     f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": ("gated_delta_rule",),
     f"{_LAYERS}.moe.router:TopKRouter": (
         "frozen_expert_bias",
+        "enable_expert_bias",
         "routing_type",
         "qb_histogram",
         "qb_bin_bounds",

@@ -46,7 +46,7 @@ def export_run(
         f"{run} holds Megatron's stock model, or that of a script of your own. Only the architectures "
         "qwen3.8-next and qwen3-next can be exported."
     )
-    if settings["architecture"] == "megatron":
+    if settings["architecture"] not in ("qwen3.8-next", "qwen3-next"):
         raise foreign
     if "biased" not in info and settings["balancer"] not in BALANCERS:
         raise UserError(f"{run} has the balancer '{settings['balancer']}', which is newer than this release.")

@@ -86,6 +86,9 @@ class TensorBoard(Dashboard):
 
 
 class Wandb(Dashboard):
+    #: The settings that become config columns, beside the balancer's.
+    columns: tuple[str, ...] = ("experiment", "architecture", "kernels")
+
     def __init__(self, run: Any, config: dict[str, Any]) -> None:
         self.run, self.config = run, config
 
@@ -93,7 +96,7 @@ class Wandb(Dashboard):
         super().start(info, history)
         settings = self.config["balancer"]
         columns = {f"balancer_{key}": value for key, value in settings.items() if key != "name"}
-        columns |= {key: self.config[key] for key in ("experiment", "architecture", "kernels")}
+        columns |= {key: self.config[key] for key in self.columns}
         self.run.config.update({"balancer": settings["name"]} | columns, allow_val_change=True)
         self.summary = Summary(np.array(info["is_mtp"])).extend(history)
         self.first_new_step = self.run.step

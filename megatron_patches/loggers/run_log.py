@@ -23,6 +23,8 @@ from megatron_patches.runs.folder import FlagIdentity, RunFolder
 class RunLog:
     """One rank makes it, calls `watch` once there is a controller, and `start` once the step is known."""
 
+    wandb_listener: type[Wandb] = Wandb
+
     def __init__(
         self,
         config: Config,
@@ -58,7 +60,7 @@ class RunLog:
         """
         listeners: list[Listener] = [self.console]
         if wandb_run is not None:
-            listeners.append(self.wandb_failsafe.around(Wandb(wandb_run, self.folder.config)))
+            listeners.append(self.wandb_failsafe.around(self.wandb_listener(wandb_run, self.folder.config)))
         if tensorboard is not None:
             listeners.append(TensorBoard(tensorboard))
         routers = self._controller.description

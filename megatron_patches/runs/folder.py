@@ -93,6 +93,9 @@ class RunFolder:
         else:
             write_atomically(self.path / FINISHED_FILE, f"{step}\n".encode())
 
+    def unlock(self) -> None:
+        self._lock.close()
+
     def _has_trained(self) -> bool:
         steps = self.path / "steps.bin"
         return (steps.exists() and steps.stat().st_size > 0) or any(self.path.glob(f"{CHECKPOINTS}/iter_*"))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megatron_patches.balancers import DEFAULT_BALANCER
+from megatron_patches.compat.patch import require_supported_megatron_installed
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
 from megatron_patches.data.checks import fingerprints
@@ -36,6 +37,7 @@ def run_study(
     arguments: list[str], out: Path, seeds: int, only: list[str], other: Path | None, jobs: int | None
 ) -> None:
     """Train the chosen arms, and report all runs so far. `arguments` are a config and overrides."""
+    require_supported_megatron_installed()
     if not arguments or ("=" in arguments[0] and not Path(arguments[0]).is_file()):
         arguments = ["study-large" if _gpus(load_config("study", arguments)) else "study", *arguments]
     config = load_config(arguments[0], arguments[1:])

@@ -28,7 +28,12 @@ CONTAINER_TORCH = "torch==2.14.*"
 #: What `uv pip install` gets beside the wheel. transformers would raise the oldest versions.
 INSTALLS = {
     "newest": ["id-balancing[hf]"],
-    "oldest": ["--resolution=lowest-direct", "--requirement", ROOT / "pyproject.toml"],
+    "oldest": [
+        "--resolution=lowest-direct",
+        "--requirement",
+        ROOT / "pyproject.toml",
+        "megatron-core==0.21.0",
+    ],
     "container": ["id-balancing[hf]", CONTAINER_TORCH],
     "python3.13": ["id-balancing[hf]"],
 }
