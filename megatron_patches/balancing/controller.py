@@ -72,7 +72,7 @@ class Controller:
 
         self.state = balancer.init(self.gather_biases())
         _check_state(balancer, self.state)
-        self._write_biases()
+        self.write_biases()
         self._collected: Tensor | None = None
 
     def gather_biases(self) -> Tensor:
@@ -81,13 +81,6 @@ class Controller:
         bias_RE = self._with_router_biases(none_RE).masked_fill(self._held_earlier_R1, -torch.inf)
         self._all_reduce(bias_RE, dist.ReduceOp.MAX)
         return bias_RE.masked_fill(bias_RE.isneginf(), 0)
-
-    def undo_rounding(self) -> None:
-        """Give each router the state's bias, if its own is that bias rounded to 16 bits."""
-        exact_RE = self.state.bias
-        held_RE = self._with_router_biases(exact_RE)
-        matches = [(exact_RE.to(half) == held_RE).all(-1, True) for half in (torch.bfloat16, torch.float16)]
-        self._write_biases(torch.where(matches[0] | matches[1], exact_RE, held_RE))
 
     def begin_step(self, rule: Balancer, detailed: bool = False) -> None:
         """Start counting. `rule` is the balancer with this step's gains."""
@@ -116,7 +109,7 @@ class Controller:
             updated = self._rule.update(state, sums_RX[:, : self.experts], self.collector.read(table))
             learning_R = sums_RX[:, self.experts + TALLIES.index("frozen")] == 0
             self.state = select_layers(learning_R, updated, state)
-            self._write_biases()
+            self.write_biases()
         return sums_RX
 
     @contextmanager
@@ -197,10 +190,11 @@ class Controller:
             return bias_RE
         return bias_RE.index_copy(0, self._biased_rows, torch.stack(self._router_biases()))
 
-    def _write_biases(self, bias_RE: Tensor | None = None) -> None:
+    def write_biases(self) -> None:
+        """Give this rank's routers the state's biases."""
         if not self._biased:
             return
-        own_RE = (self.state.bias if bias_RE is None else bias_RE).index_select(0, self._biased_rows)
+        own_RE = self.state.bias.index_select(0, self._biased_rows)
         torch._foreach_copy_(self._router_biases(), own_RE.unbind())
         self.collector.biases_changed(own_RE)
 

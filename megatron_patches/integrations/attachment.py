@@ -1,7 +1,6 @@
 """`attach`: balance and record a model that someone else's loop trains."""
 
 import os
-import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -115,8 +114,6 @@ class Attachment:
         for each in (*model.routers, setup.optimizer.optimizer):
             ATTACHED.add(each)
             hooks.callback(ATTACHED.discard, each)
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()  # code that is compiled already would run without the hooks
 
         def claim_folder() -> tuple[str, str | None]:
             text = self._slot.loaded()
@@ -153,10 +150,8 @@ class Attachment:
 
         if len(steps := set(setup.ranks.together(check))) > 1:
             raise UserError(f"The ranks resume from the steps {sorted(steps)}. Load the optimizer on each.")
-        # A load may have followed `attach`, also on the other pipeline stages.
-        bias_RE = controller.gather_biases()
-        resumed = controller.state._replace(bias=bias_RE)
-        controller.state = resumed if self._has_rule_state else controller.balancer.init(bias_RE)
+        if not self._has_rule_state:  # weights may have been loaded since `attach`
+            controller.state = controller.balancer.init(controller.gather_biases())
 
         def start_log() -> None:
             if log := self._open_log():
@@ -184,7 +179,8 @@ class Attachment:
                     "Attach after moving and wrapping the model, and do not cast its buffers."
                 )
         if self._has_rule_state and not self._is_running:
-            self._controller.undo_rounding()  # as after loading into a model that was cast whole
+            # A model's own checkpoint can round its biases, rename them or leave them out.
+            self._controller.write_biases()
 
     def _adopt_loaded_state(self) -> None:
         if (text := self._slot.loaded()) is not None and text != self._state().encode():
@@ -202,7 +198,7 @@ class Attachment:
         if self._has_rule_state:
             tensors = {name: saved.tensors[name].to(controller.device) for name in ours}
             controller.state = controller.state._replace(**tensors)
-            controller.undo_rounding()
+            controller.write_biases()
         self._run_id, self.step, self._loaded, self._is_running = saved.run_id, saved.step, text, False
         self._tokens.fill_(saved.tokens)
 

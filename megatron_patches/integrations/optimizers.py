@@ -35,7 +35,11 @@ class OptimizerAdapter:
         self.optimizer, self.chunks = optimizer, chunks
 
     def install(self, hooks: ExitStack, follower: Follower) -> None:
-        raise NotImplementedError
+        """Tell `follower` when gradients are zeroed. A subclass also tells it of each step."""
+        hooks.enter_context(_calling_after(self.optimizer, "zero_grad", follower.discard_counts))
+        for chunk in self.chunks:
+            if hasattr(chunk, "zero_grad_buffer"):  # Megatron's DDP
+                hooks.enter_context(_calling_after(chunk, "zero_grad_buffer", follower.discard_counts))
 
     def state_groups(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Those of one inner optimizer's parameter groups that carry our state."""
@@ -97,7 +101,7 @@ class TorchOptimizer(OptimizerAdapter):
 
         hooks.enter_context(self.optimizer.register_step_pre_hook(torch.compiler.disable(before)))
         hooks.enter_context(self.optimizer.register_step_post_hook(torch.compiler.disable(after)))
-        hooks.enter_context(_calling_after(self.optimizer, "zero_grad", follower.discard_counts))
+        super().install(hooks, follower)
         hooks.callback(self._stop_watching)
 
     def state_groups(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -107,7 +111,8 @@ class TorchOptimizer(OptimizerAdapter):
         """The first call in a step also picks its witnesses, as parameters may be frozen or swapped."""
         if self._watching is None:
             self._watching = ExitStack()
-            learning = [each for each in self._parameters() if each.requires_grad]
+            # Megatron's DDP moves each gradient to `main_grad`, which would look like dropping it.
+            learning = [p for p in self._parameters() if p.requires_grad and not hasattr(p, "main_grad")]
             small = [each for each in learning if each.dim() == 1] or learning
             for witness in small[:: -max(1, len(small) // WITNESSES)]:
                 self._watching.enter_context(witness.register_post_accumulate_grad_hook(self._note))
@@ -151,10 +156,7 @@ class MegatronOptimizer(OptimizerAdapter):
             return result
 
         hooks.enter_context(replaced(self.optimizer, "step", step))
-        hooks.enter_context(_calling_after(self.optimizer, "zero_grad", follower.discard_counts))
-        for chunk in self.chunks:
-            if hasattr(chunk, "zero_grad_buffer"):
-                hooks.enter_context(_calling_after(chunk, "zero_grad_buffer", follower.discard_counts))
+        super().install(hooks, follower)
 
 
 def _torch_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:

@@ -48,6 +48,7 @@ class TransformersModel(ModelAdapter):
         return [site.bias for site in self.sites]
 
     def install(self, hooks: ExitStack, calls: Callable[[], list[Call]]) -> Sequence[RouterCounter]:
+        torch.compiler.reset()  # code that is compiled already would run without the hooks
         places = [_place(site.path) for site in self.sites]
         if len(set(places)) < len(places):  # several stacks of layers, or several routers a layer
             places = [Place(place.is_mtp, number) for number, place in enumerate(places, 1)]

@@ -9,7 +9,6 @@ import pickle
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,12 +19,15 @@ from megatron_patches.model.norm import RMSNorm
 
 EXPERTS, TOPK, LENGTH, VOCABULARY, MICRO_BATCHES, STEPS, SAVED, SKIPPED = 8, 2, 8, 32, 2, 4, 2, 3
 FULL_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+MOE_RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["moe"]}
 LAYOUTS = {
-    "ep": {"expert_model_parallel_size": 2, "mtp_num_layers": 1, **FULL_RECOMPUTE},
+    "ep": {"expert_model_parallel_size": 2, "mtp_num_layers": 1, **MOE_RECOMPUTE},
     "tp": {"tensor_model_parallel_size": 2, "expert_tensor_parallel_size": 1, "sequence_parallel": True},
-    "pp": {"pipeline_model_parallel_size": 2, "moe_layer_freq": [0, 0, 1, 1], "num_layers": 4},
-    "vp": {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "num_layers": 4},
-    "dp": {"moe_expert_capacity_factor": 0.5, "bf16": True, "params_dtype": torch.bfloat16},
+    "pp": {"pipeline_model_parallel_size": 2, "moe_layer_freq": [0, 0, 1, 1], "num_layers": 4}
+    | FULL_RECOMPUTE,
+    "vp": {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "num_layers": 4}
+    | {"moe_expert_capacity_factor": 0.5},
+    "dp": {"bf16": True, "params_dtype": torch.bfloat16},
 }
 
 
@@ -34,7 +36,9 @@ def adapt_to_the_cpu():
         sys.modules.setdefault(library, None)
     no_gpu.run_core_without_gpu()
     from megatron.core.transformer import multi_token_prediction
+    from megatron.core.transformer.moe import moe_utils
 
+    vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it without Transformer Engine
     no_te.replace_rms_norm(RMSNorm)
     no_te.resume_distributed_optimizer_on_torch_adam()
     if hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
@@ -71,6 +75,7 @@ def build(layout, seed, **changes):
     chunks, sharded = [], layout in ("ep", "pp")
     for stage in range(2) if layout == "vp" else [None]:
         spec = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, "RMSNorm", vp_stage=stage)
+        spec.layer_norm = RMSNorm  # the stock one refuses sequence parallelism
         mtp = config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
         model = GPTModel(
             *(config, spec, VOCABULARY, LENGTH),
@@ -88,17 +93,18 @@ def build(layout, seed, **changes):
 
 
 class Job:
-    """Chooses each token's experts anew from the router's logits, in the forward passes of training."""
+    """Notes what each router dispatches in the counted passes; under a capacity, what it would have."""
 
     def __init__(self, layout, seed):
         self.chunks, self.optimizer = build(layout, seed)
+        self.has_pads = layout in ("pp", "vp")
         self.counts, self.losses, self.step = (
             collections.defaultdict(int),
             collections.defaultdict(list),
             None,
         )
         self.routers = {
-            ("mtp" in name, router.layer_number): router
+            (True, 1) if "mtp" in name else (False, router.layer_number): router
             for chunk in self.chunks
             for name, router in chunk.named_modules()
             if name.endswith(".router")
@@ -107,14 +113,14 @@ class Job:
             router.routing = functools.partial(self._note, place, router.routing)
 
     def _note(self, place, routing, logits, *args, **kwargs):
+        probabilities, chosen = routing(logits, *args, **kwargs)
         if self.step is not None:
-            scores = logits.detach().float().sigmoid().view(-1, EXPERTS)
-            keys = scores.to(self.score_type(logits)) + self.routers[place].expert_bias
-            self.counts[self.step, place] += np.bincount(keys.topk(TOPK).indices.flatten(), minlength=EXPERTS)
-        return routing(logits, *args, **kwargs)
-
-    def score_type(self, logits):
-        return torch.float32
+            router, asked = self.routers[place], chosen
+            if router.config.moe_expert_capacity_factor:
+                keys = logits.detach().sigmoid().view(-1, EXPERTS) + router.expert_bias
+                asked = keys >= keys.topk(TOPK).values[:, -1:]
+            self.counts[self.step, place] += asked[self.real].sum(0).numpy()
+        return probabilities, chosen
 
     def passes(self, step, counted, forward_only=False):
         from megatron.core import parallel_state
@@ -126,9 +132,9 @@ class Job:
             mask = (torch.rand(2, LENGTH, generator=chance) < 0.7).float()
             hidden = torch.ones(1, 1, LENGTH, LENGTH).triu(1).bool()
             self.step = step if counted else None
-            output = model(
-                tokens, torch.arange(LENGTH).expand(2, -1), hidden, labels=tokens.roll(1), loss_mask=mask
-            )
+            self.real = mask.T.flatten() > 0 if self.has_pads else slice(None)
+            masks = {"loss_mask": mask, "padding_mask": mask == 0 if self.has_pads else None}
+            output = model(tokens, torch.arange(LENGTH).expand(2, -1), hidden, labels=tokens.roll(1), **masks)
             self.step = None
 
             def loss(losses):

@@ -53,7 +53,7 @@ def test_accumulation_checkpointing_and_pads_leave_the_training_as_it_was(job, t
     model, optimizer, dispatch = job(signals_every=1)
     plain = tiny_model()
     if kind:
-        model.gradient_checkpointing_enable(kind)
+        model.activation_checkpointing_enable(kind)
     for each in (model, plain):
         each(**batch(7)).loss.backward()
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))

@@ -36,7 +36,7 @@ def check(folder, results, layout):
         np.testing.assert_array_equal(bias, run.bias[-1, places.index(place)])
     means = [np.mean([loss for rank in losses for loss in rank.get(step, ())]) for step in steps]
     np.testing.assert_allclose(run.lm_loss, means, rtol=1e-6)
-    assert (run.dropped_share > 0).all() == (layout == "dp")
+    assert (run.dropped_share > 0).all() == (layout == "vp")
     assert all("moe_router_enable_expert_bias=True" in result["no bias"] for result in results)
 
 

@@ -42,7 +42,7 @@ def stop_and_resume(way, folder):
     counts, rank = [], dist.get_rank()
     for job, steps in enumerate((range(2), range(2, 4))):
         inner = tiny_model(seed=job)
-        inner.gradient_checkpointing_enable({"use_reentrant": way == "fsdp"})
+        inner.activation_checkpointing_enable({"use_reentrant": way == "fsdp"})
         model = shard(inner) if way == "fsdp" else DistributedDataParallel(inner)
         optimizer, dispatch = adam(model), Dispatch(inner)
         attach(model, optimizer, "id", folder / way, loads_every=1, signals_every=2)

@@ -29,6 +29,17 @@ class TorchSave:
         model.load_state_dict(weights)
 
 
+class WithoutBiases(TorchSave):
+    """As when a library saves them under names that its resume does not know."""
+
+    def load(self, model, optimizer, path):
+        weights, moments = torch.load(path, weights_only=True)
+        model.load_state_dict(
+            {key: each for key, each in weights.items() if "e_score" not in key}, strict=False
+        )
+        optimizer.load_state_dict(moments)
+
+
 class Distributed:
     def __init__(self, flat=False):
         self.options = StateDictOptions(flatten_optimizer_state_dict=flat)
@@ -57,6 +68,7 @@ def start(folder, seed=0, before=lambda *_: None, dtype=torch.float32, rule="id"
     ("way", "load_first", "dtype"),
     [
         (TorchSave(), False, torch.float32),
+        (WithoutBiases(), False, torch.float32),
         (TorchSave(), True, torch.bfloat16),  # the load rounds the biases
         (Distributed(), False, torch.float32),
         (Distributed(flat=True), False, torch.bfloat16),

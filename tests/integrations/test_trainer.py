@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import wandb
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from megatron_patches import attach, load_run
 from megatron_patches.errors import UserError
@@ -43,11 +43,11 @@ class Watched(Trainer):
         return self.dispatch.counted(compute, inputs) if model.training else compute()
 
 
-def trainer(folder, seed=0, callback=True, optimizer=None, **settings):
+def trainer(folder, saved=None, callback=True, optimizer=None, **settings):
     arguments = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     arguments |= {"save_steps": 2, "logging_steps": 1, "report_to": "none", "disable_tqdm": True}
     arguments = TrainingArguments(folder, use_cpu=True, learning_rate=1e-2, **arguments | settings)
-    model = tiny_model("glm4_moe", seed)
+    model = AutoModelForCausalLM.from_pretrained(saved) if saved else tiny_model("glm4_moe")
     callbacks = [BalancerTrainerCallback("id", loads_every=1)] if callback else []
     if not callback:
         attach(model, optimizer := adam(model), "id", folder / "balancing", loads_every=1)
@@ -70,7 +70,8 @@ def test_a_trainer_is_balanced_and_resumes(tmp_path, callback):
 
     (tmp_path / "run").mkdir()
     shutil.copytree(tmp_path / "whole/balancing", tmp_path / "run/balancing")
-    (resumed := trainer(tmp_path / "run", 1, **settings)).train(str(tmp_path / "whole/checkpoint-2"))
+    saved = str(tmp_path / "whole/checkpoint-2")
+    (resumed := trainer(tmp_path / "run", saved, **settings)).train(saved)
     assert len(resumed.dispatch.steps) == 2
     assert_same_records(tmp_path / "run/balancing", tmp_path / "whole/balancing")
     np.testing.assert_array_equal(biases(resumed.model), biases(whole.model))
