@@ -8,10 +8,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from megatron_patches.balancers import Balancer
+from megatron_patches.balancers.lookup import config_name
 from megatron_patches.balancers.statistics import ScoreHistogram
 from megatron_patches.balancing import RouterCounter
 from megatron_patches.errors import UserError
 from megatron_patches.integrations.forward_passes import Call
+
+#: As shares of a mean softmax score, 1/E. docs/attach.md has the measurement.
+LARGEST_SOFTMAX_GAIN, ADVISED_SOFTMAX_GAIN = 0.1, 0.04
 
 
 class ModelAdapter(ABC):
@@ -57,5 +61,20 @@ class ModelAdapter(ABC):
             )
         if isinstance(request, ScoreHistogram) and self.is_group_limited:
             raise self.refusal(f"balancer '{rule.name}' has no group-limited routing. Use id or sign.")
+        self._check_gains(rule)
         if not rule.biased and any(bias.any() for bias in self.biases()):
             raise self.refusal(f"balancer '{rule.name}' has no bias, and the routers have one. Use frozen.")
+
+    def _check_gains(self, rule: Balancer) -> None:
+        """Refuse default gains that suit sigmoid scores, where they would swamp softmax scores."""
+        gains = {name: getattr(rule, name) for name in rule.gains}
+        are_defaults = all(value == getattr(type(rule), name, None) for name, value in gains.items())
+        if "softmax" in self.score_functions - {rule.score_function} and gains and are_defaults:
+            experts = max(self.shapes)[0]
+            if max(gains.values()) > LARGEST_SOFTMAX_GAIN / experts:
+                advised = dict.fromkeys(gains, float(f"{ADVISED_SOFTMAX_GAIN / experts:.1g}"))
+                raise self.refusal(
+                    f"its scores are a softmax over {experts} experts, and the default gains of balancer "
+                    f"'{rule.name}' are for sigmoid scores, so its bias would oscillate. Give smaller ones, "
+                    f"as in { {'name': config_name(rule)} | advised }."
+                )

@@ -85,9 +85,11 @@ class TransformersRouterCounter(RouterCounter):
     def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> None:
         while self._awaiting_output:
             real_T1, hidden = self._awaiting_output.pop(), next(tensors_in(output))
-            if self.is_counting() and (real_T1 is None or hidden.shape[:-1].numel() == len(real_T1)):
+            if self.is_counting():
                 with torch.no_grad(), _disable_current_modes():
-                    self.tally_output(hidden, real_T1)
+                    self.tally_output(
+                        hidden if real_T1 is None else hidden.reshape(len(real_T1), -1), real_T1
+                    )
 
 
 def _apply_keeping_fp32(owner: nn.Module, name: str, convert: Any, *args: Any, **kwargs: Any) -> nn.Module:

@@ -100,9 +100,9 @@ class Wandb(Dashboard):
         self.run.config.update({"balancer": settings["name"]} | columns, allow_val_change=True)
         self.summary = Summary(np.array(info["is_mtp"])).extend(history)
         self.first_new_step = self.run.step
-        self._catch_up(history[np.searchsorted(history["step"], self.first_new_step) :])
+        self.catch_up(history[np.searchsorted(history["step"], self.first_new_step) :])
 
-    def _catch_up(self, missing: Array) -> None:
+    def catch_up(self, missing: Array) -> None:
         """A killed job takes its last uploads with it, and an offline run starts empty."""
         validation = {record["step"]: record for record in load_run(self.config["run"]["dir"]).validation}
         # The other ranks wait meanwhile, so a long run's older steps are thinned.

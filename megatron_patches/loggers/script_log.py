@@ -101,7 +101,7 @@ class ScriptLog(RunLog):
 
     def _refuse_overwriting(self, run_id: str, resumes: bool) -> None:
         path, info = self.folder.path, RUN.read(self.folder.path)
-        steps = Table(path, "steps", info["tables"]["steps"]).read()["step"] if "tables" in info else []
+        steps: Any = Table(path, "steps", info["tables"]["steps"]).read()["step"] if "tables" in info else []
         if len(steps) and not resumes:
             raise UserError(
                 f"{path} holds a run up to step {steps[-1]}, and this job would overwrite it from step 1: "

@@ -43,6 +43,6 @@ class SharedWandb(Wandb):
             row += 1
         self._step, self._row = step, row
 
-    def _catch_up(self, missing: Array) -> None:
+    def catch_up(self, missing: Array) -> None:
         if self.config["wandb"]["project"]:  # a script's own run may count its steps anew in each job
-            super()._catch_up(missing[missing["step"] > self.first_new_step])
+            super().catch_up(missing[missing["step"] > self.first_new_step])

@@ -1,4 +1,4 @@
-"""`attach` with Megatron's stock router and optimizer on two gloo ranks, for our release and for older ones."""
+"""`attach` with Megatron's stock router and optimizer on two gloo ranks, in our release and older ones."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""Routers are found by their structure: each model works, against its real dispatch, or is refused by name."""
+"""Routers are found by structure: each model works, against its real dispatch, or is refused by name."""
 
 from pathlib import Path
 
@@ -122,6 +122,15 @@ def test_sign_with_a_schedule_on_group_limited_routers(tmp_path):
     assert_follows(tmp_path, dispatch.steps, biases(model), lambda n: oracles.replay_sign(n)[[0, 1, 1]])
 
 
+@pytest.mark.parametrize("rule", ["sign", {"name": "id", "ki": 6e-4, "kd": 6e-4}])
+def test_many_softmax_scores_take_gains_of_their_size(tmp_path, rule):
+    model = tiny_model("ernie4_5_moe", moe_num_experts=64)
+    attach(model, optimizer := adam(model), rule, tmp_path)
+    model(**batch(0)).loss.backward()
+    optimizer.step()
+    assert 0 < abs(biases(model)).max() < 1 / 64
+
+
 def differing():
     return nn.ModuleList([tiny_model(), tiny_model(n_routed_experts=4)])
 
@@ -146,6 +155,7 @@ def without_indices():
         (without_indices, "id", "returns the indices"),
         (differing, "id", "top-2 of 4 and top-2 of 8"),
         (lambda: tiny_model("ernie4_5_moe"), "quantile", "its scores are softmax"),
+        (lambda: tiny_model("ernie4_5_moe", moe_num_experts=64), "id", "smaller ones.*'ki': 0.0006"),
         (lambda: tiny_model("kolibri1"), ScoreDrift(), "its scores are logits"),
         (Gate, "quantile", "its scores are unknown"),
         (lambda: tiny_model(**GROUPS), "quantile", "no group-limited routing"),

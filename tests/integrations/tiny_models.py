@@ -11,8 +11,8 @@ SIZES = {
     "dense_intermediate_size share_expert_dim o_lora_rank first_dense_intermediate_size moe_hidden_size "
     "shared_experts_intermediate_size linear_head_dim",
     32: "hidden_size",
-    TOPK: "num_attention_heads num_key_value_heads linear_num_heads index_n_heads num_sliding_attention_heads "
-    "num_experts_per_tok num_experts_per_token moe_k moe_topk",
+    TOPK: "num_attention_heads num_key_value_heads linear_num_heads index_n_heads "
+    "num_sliding_attention_heads num_experts_per_tok num_experts_per_token moe_k moe_topk",
     EXPERTS: "n_routed_experts num_experts num_local_experts moe_num_experts",
     VOCABULARY: "vocab_size",
     LAYERS: "num_hidden_layers",
@@ -33,8 +33,10 @@ OWN = {
     },
     "glm4v_moe": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
     "glm5_next": _SPARSE,
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1},
     "longcat_flash": {"num_layers": 1, "zero_expert_num": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
     "step3p7": _SPARSE | {"sliding_window": 8},
 }
 
