@@ -31,13 +31,17 @@ def name_of(requirement: str) -> str:
     return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
 
 
+def pinned(names: set[str]) -> list[str]:
+    return [pin for pin in (ROOT / "constraints.txt").read_text().split() if name_of(pin) in names]
+
+
 def requirements() -> tuple[list[str], list[str]]:
     """Those that pip may resolve, and those to install on their own."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     resolved, alone = list(TEST_TOOLS), []
     for requirement in project["dependencies"] + project["optional-dependencies"]["gpu"]:
         if (name := name_of(requirement)) in WITHOUT_REQUIREMENTS:
-            alone.append(requirement)
+            alone += pinned({name})  # of the releases of megatron-core that we allow, only this one trains
             resolved += WITHOUT_REQUIREMENTS[name]
         elif not THE_CONTAINERS_OWN.fullmatch(name):
             resolved.append(requirement)
@@ -66,11 +70,8 @@ def install_dependencies() -> None:
     with tempfile.NamedTemporaryFile(suffix=".json") as report:
         pip_install("--dry-run", "--quiet", "--report", report.name, *resolved, constraints=kept)
         changed = {name_of(item["metadata"]["name"]) for item in json.load(report)["install"]}
-    locked = (ROOT / "constraints.txt").read_text().split()
-    pins = [pin for pin in locked if name_of(pin) in changed]
-    pip_install(*resolved, constraints=[*kept, *pins])
-    # A container's own megatron-core may be one that only `attach` takes.
-    pip_install("--no-deps", *alone, constraints=[pin for pin in locked if name_of(pin) == "megatron-core"])
+    pip_install(*resolved, constraints=[*kept, *pinned(changed)])
+    pip_install("--no-deps", *alone)
     if replaced := kept - containers_own():
         sys.exit(f"pip replaced the container's own {', '.join(sorted(replaced))}.")
 

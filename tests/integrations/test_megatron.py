@@ -17,6 +17,7 @@ from tests.support.ranks import free_port, on_ranks
 from tests.support.training import MICRO
 
 UV = os.environ.get("UV") or ROOT / ".tools/bin/uv"
+DEPENDENCIES = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
 OLDER = os.environ.get("IDBAL_MEGATRON_VERSIONS", "0.16 0.18 0.20").split()
 
 
@@ -55,12 +56,20 @@ def test_our_release(tmp_path, layouts):
         check(tmp_path, results, layout)
 
 
-def test_installing_us_leaves_an_older_release_in_place():
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (allowed,) = (each.specifier for each in map(Requirement, dependencies) if each.name == "megatron-core")
+def test_we_allow_the_releases_that_attach_takes():
+    (allowed,) = (each.specifier for each in map(Requirement, DEPENDENCIES) if each.name == "megatron-core")
     versions = ["0.15.3", "0.16.0", "0.18.2+abc123", "0.20.1", "0.21.0", "0.21.1"]
     assert list(allowed.filter(versions)) == versions[1:-1]
     assert "megatron-core==0.21.0" in (ROOT / "constraints.txt").read_text().split()
+
+
+@pytest.mark.megatron
+def test_installing_our_dependencies_leaves_an_older_release_in_place(tmp_path):
+    install = [UV, "pip", "install", "--python", tmp_path]
+    subprocess.run([UV, "venv", "--python", sys.executable, tmp_path], check=True)
+    subprocess.run([*install, "--no-deps", f"megatron-core=={OLDER[0]}.*"], check=True)
+    plan = subprocess.run([*install, "--dry-run", *DEPENDENCIES], capture_output=True, text=True, check=True)
+    assert "+ wandb==" in plan.stderr and "megatron-core" not in plan.stderr
 
 
 @pytest.fixture(scope="module", params=OLDER)

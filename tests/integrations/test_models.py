@@ -131,6 +131,14 @@ def test_many_softmax_scores_take_gains_of_their_size(tmp_path, rule):
     assert 0 < abs(biases(model)).max() < 1 / 64
 
 
+@pytest.mark.parametrize("rule", ["rms", "smebu"])
+def test_the_other_rules_move_the_bias_against_the_load(tmp_path, rule):
+    attach(model := Gate(), optimizer := adam(model), rule, tmp_path)
+    model(torch.eye(4).repeat_interleave(torch.tensor([5, 1, 1, 1]), 0)[None])[1].sum().backward()
+    optimizer.step()
+    assert np.sign(biases(model)).tolist() == [[-1, 1, 1, 1]]
+
+
 def differing():
     return nn.ModuleList([tiny_model(), tiny_model(n_routed_experts=4)])
 

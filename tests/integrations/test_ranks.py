@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from megatron_patches import attach
 from megatron_patches.errors import UserError
 from tests.integrations.loops import Dispatch, adam, assert_follows, batch, biases, train
 from tests.integrations.test_resume import Distributed
+from tests.integrations.test_trainer import trainer
 from tests.integrations.tiny_models import tiny_model
 from tests.support.ranks import on_ranks
 
@@ -84,6 +86,12 @@ def everything(folder):
     job = attached(shard(model, ignored_params=ignored), name="ignored")
     train(*job, range(2), rank=rank)
     results["ignored"] = job[2].steps, biases(model), None
+    model, mesh = tiny_model(), init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+    parallelize_module(model, mesh, {"lm_head": ColwiseParallel()})
+    results["tp"] = refusal(lambda: attached(model))
+    (job := trainer(folder / "trainer", save_strategy="no")).train()
+    assert isinstance(job.model_wrapped, DistributedDataParallel)
+    results["trainer/balancing"] = job.dispatch.steps, biases(job.model), None
     return results
 
 
@@ -93,7 +101,7 @@ def ranks(tmp_path_factory):
     return folder, on_ranks(everything, folder, ranks=2).ok().results
 
 
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "ignored"])
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "ignored", "trainer/balancing"])
 def test_all_ranks_follow_the_sum_of_their_counts(ranks, way):
     folder, results = ranks
     counts, bias, state = zip(*(result[way] for result in results), strict=True)
@@ -109,6 +117,7 @@ def test_all_ranks_follow_the_sum_of_their_counts(ranks, way):
         ("overwrite", "would overwrite it from step 1"),
         ("model", "which attach cannot collect"),
         ("rules", "different balancers"),
+        ("tp", "in Megatron only"),
         ("sharded", "ignored_params"),
     ],
 )
