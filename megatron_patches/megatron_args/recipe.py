@@ -50,6 +50,8 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
     if user.get("fp16"):
         flags["bf16"] = False
+    if user.get("use_checkpoint_opt_param_scheduler"):
+        flags["override_opt_param_scheduler"] = False
     if user.get("train_data_path") or user.get("per_split_data_args_path"):
         del flags["split"]
     if parallel_sizes(user).tp > 1:

@@ -31,7 +31,7 @@ def refuse_flags(architecture: str, user: Flags, has_transformer_engine: bool) -
         if reason := refusal(name, value, architecture, can_use_it):
             raise UserError(
                 f"megatron.{name} {reason}. Remove it, or add megatron.{name}=null; "
-                "a run that has trained with it resumes without it."
+                "a run in which release 0.2.0 ignored it resumes that way."
             )
     if user.get("perform_initialization") is False and not (
         user.get("load") or user.get("pretrained_checkpoint")

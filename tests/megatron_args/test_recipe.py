@@ -28,6 +28,8 @@ def assembled(*overrides, hardware=GPU):
     ("overrides", "expected"),
     [
         ([], {"bf16": True, "gdn_kernel_backend": "fla", "padded_vocab_size": 1024, "wandb_project": None}),
+        (["megatron.use_checkpoint_opt_param_scheduler=true"], {"override_opt_param_scheduler": False}),
+        (["megatron.make_vocab_size_divisible_by=300"], {"padded_vocab_size": 1200}),
         (["megatron.fp16=true"], {"bf16": False, "fp16": True}),
         (["megatron.bf16=false"], {"bf16": False, "gdn_kernel_backend": "torch"}),
         (["megatron.tensor_model_parallel_size=2"], {"sequence_parallel": True, "padded_vocab_size": 1024}),
