@@ -7,6 +7,8 @@ import shutil
 import pytest
 
 from megatron_patches import load_run
+from tests.hooks.stock_models import MIXTRAL
+from tests.hooks.test_drop_in import wrap
 from tests.support import training
 from tests.support.ranks import on_ranks
 from tests.training.nano import NANO, train, trained
@@ -101,3 +103,10 @@ def test_each_parameter_group_keeps_its_rates_through_a_resume_an_extension_and_
     train(*jobs[-1], *flags, "megatron.decoupled_lr=3e-2").refused(
         "decoupled_lr: 0.01 -> 0.03", "no_load_optim"
     )
+
+
+def test_a_scripts_own_arguments_are_fixed_whatever_their_names(tmp_path):
+    flags = [*MIXTRAL, "--train-iters=1", "--mask-prob=0.3"]  # a script may read what `train` refuses
+    wrap(tmp_path / "run", *flags).ok()
+    outcome = wrap(tmp_path / "run", *flags, f"--trace-to={tmp_path}/trace", "--mask-prob=0.2")
+    outcome.refused("megatron.trace_to: None ->", "megatron.mask_prob: 0.3 -> 0.2")
