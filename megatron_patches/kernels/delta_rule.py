@@ -59,17 +59,17 @@ def gated_delta_rule(
     q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
     if document is None:
         g = g.cumsum(-2)
-        from_start = g.clamp(min=-30).exp()
     else:
         # The last document also fills the last chunk.
         document = torch.cat((document, document[:, -1:].expand(-1, -length % CHUNK)), dim=1)
         document = document.unflatten(1, (-1, CHUNK, 1)).transpose(0, 1).repeat_interleave(heads, dim=1)
         causal = causal * (document == document.mT)
         g = (g.mT * causal).sum(-1, keepdim=True)  # not even rounding comes from another document
-        from_start = g.clamp(min=-30).exp() * (document == document.roll(1, 0)[..., -1:, :])
     # Decays below e^-30 are nothing in fp32, and their products are denormals, which stall a CPU.
     decay = (g - g.mT).clamp(-30, 0).exp() * causal
-    to_end = decay[..., -1, :, None]
+    from_start, to_end = g.clamp(min=-30).exp(), decay[..., -1, :, None]
+    if document is not None:
+        from_start = from_start * (document == document.roll(1, 0)[..., -1:, :])
 
     k_beta = k * beta
     system = (k_beta @ k.mT) * decay
