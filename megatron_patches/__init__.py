@@ -15,7 +15,7 @@ __all__ = ["Run", "attach", "load_run"]
 
 
 def __getattr__(name: str) -> Any:
-    """Import a public name on first use: NumPy is a third of the time that `idbal --help` would take."""
+    """Import a public name on first use: NumPy alone is a third of `idbal --help`'s time."""
     if name not in __all__:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     module = "integrations.attachment" if name == "attach" else "runs.store"

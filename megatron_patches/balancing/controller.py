@@ -25,7 +25,7 @@ Collectors = Callable[[Statistics[Any], dict[int, Any]], Collector | None]
 
 
 class Controller:
-    """All ranks of `group` make one together, and call its methods together. One process needs no group."""
+    """Balances all routers. The ranks of `group`, if any, make one and call its methods together."""
 
     def __init__(
         self,

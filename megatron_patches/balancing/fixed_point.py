@@ -6,7 +6,7 @@ from megatron_patches.tallies import RESOLUTION
 
 
 def to_integers(values: Tensor) -> Tensor:
-    """A value that is not finite becomes 0: it comes from a step that is skipped or refused."""
+    """Convert to fixed point. A value that is not finite, from a skipped step, becomes 0."""
     return (values.nan_to_num(0, 0, 0) / RESOLUTION).round().long()
 
 

@@ -80,7 +80,7 @@ class RouterCounter(ABC):
 
     @abstractmethod
     def is_frozen(self) -> bool:
-        """A frozen router keeps its bias, and is still counted."""
+        """Whether the router keeps its bias. It is still counted."""
 
     @abstractmethod
     def scores(self, inputs: Tensor) -> Tensor:

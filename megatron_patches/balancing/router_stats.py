@@ -22,19 +22,19 @@ class Collector:
     width = 0
 
     def begin_step(self, rule: Balancer) -> None:
-        """`rule` has this step's gains."""
+        """Start a step. `rule` has its gains."""
 
     def end_attempt(self, table: Tensor) -> None:
-        """The gradients are ready. If the step is run again, this is called again with a new table."""
+        """Fill the table, once the gradients are ready. A step that is run again gets a new one."""
 
     def after_optimizer(self, table: Tensor) -> None:
-        """The weights have moved, and the table is about to be summed over the ranks."""
+        """Add what needs the new weights, before the table is summed over the ranks."""
 
     def read(self, table: Tensor) -> Any:
         """The third argument of the rule's `update`."""
 
     def biases_changed(self, bias_RE: Tensor) -> None:
-        """With the rows of this rank's biased routers."""
+        """Follow new biases, given as the rows of this rank's biased routers."""
 
 
 class TokenSumCollector(Collector):

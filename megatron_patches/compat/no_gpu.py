@@ -42,7 +42,7 @@ def run_core_without_gpu(device: str = "cpu") -> None:
 
 
 def send_cuda_tensors_to(target: torch.device) -> None:
-    """Megatron makes tensors on `"cuda"` or on `current_device()`, and pins host buffers."""
+    """Put on `target` what Megatron makes on `"cuda"` or `current_device()`, and pin nothing."""
 
     def moved(device: Any) -> Any:
         return target if type(device) is int or str(device).startswith("cuda") else device
@@ -90,7 +90,7 @@ class _InertStream:
 
 
 def fake_cuda_runtime() -> None:
-    """Streams, events and device queries: on a CPU everything is already in order."""
+    """Replace streams, events and device queries: on a CPU everything is already in order."""
     stream = _InertStream()
     properties = types.SimpleNamespace(name="CPU", major=9, minor=0, total_memory=1)
     constants = {
@@ -114,7 +114,7 @@ def fake_cuda_runtime() -> None:
 
 
 def use_cpu_generator_for_cuda_rng() -> None:
-    """Megatron's RNG tracker, recompute and checkpoints save and restore the CUDA generator."""
+    """Give the CPU's generator to Megatron's RNG tracker, recompute and checkpoints."""
     from megatron.core.tensor_parallel import random
 
     def get_state(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -131,7 +131,7 @@ def use_cpu_generator_for_cuda_rng() -> None:
 
 
 def report_cuda_tensor_types() -> None:
-    """The optimizers accept a parameter only if `type()` is `torch.cuda.FloatTensor` or the like."""
+    """Make `type()` say `torch.cuda.FloatTensor` or the like, which the optimizers insist on."""
 
     @around(torch.Tensor, "type")
     def cuda_name(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ def report_cuda_tensor_types() -> None:
 
 
 def allow_initialisation_without_cuda() -> None:
-    """`pretrain` has no way to pass `allow_no_cuda` on."""
+    """Pass `allow_no_cuda` to Megatron's initialisation, which `pretrain` cannot."""
     from megatron.training import training
 
     @around(training, "initialize_megatron", "allow_no_cuda")
@@ -149,7 +149,7 @@ def allow_initialisation_without_cuda() -> None:
 
 
 def pass_split_sizes_as_lists() -> None:
-    """The dispatcher turns split sizes into host integers only when they are on a GPU."""
+    """Turn an all-to-all's sizes into integers, which the dispatcher does only on a GPU."""
 
     @around(torch.distributed, "all_to_all_single", "output", "input")
     def exchange(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

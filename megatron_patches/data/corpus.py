@@ -116,7 +116,7 @@ def _first_block(source: Source, reader: Reader) -> tuple[list[str], list[BadRec
 
 
 def _refuse_text_among_tables(group: list[Source]) -> None:
-    """Either kind could be the corpus, and the other a stray."""
+    """Refuse text files beside shards: either kind could be the corpus, and the other a stray."""
     texts = [source.name for source in group if source.format == "text" and source.size]
     tables = [source.name for source in group if source.format != "text"]
     if texts and tables:

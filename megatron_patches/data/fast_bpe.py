@@ -95,7 +95,7 @@ class FastBPE:
         self._encoded = 0
 
     def _judge(self, chars: str) -> None:
-        """Asks `tokenizers` itself what it knows, so that this holds for each of its releases."""
+        """Mark characters as trusted or not. It asks `tokenizers`, so it holds for each release of that."""
         from tokenizers import Regex, normalizers
 
         assigned = set(normalizers.Replace(Regex(r"\p{Cn}"), "").normalize_str(chars))
@@ -113,7 +113,7 @@ class FastBPE:
 
 
 def _without_ascii(data: bytes) -> str:
-    """Drops eight bytes at a time first, which is several times faster on mostly English text."""
+    """Drop ASCII, eight bytes at a time first, which is several times faster on English text."""
     words = np.frombuffer(data, np.uint64, len(data) // 8)
     mixed = words[words & np.uint64(0x8080808080808080) != 0].tobytes() + data[words.nbytes :]
     return mixed.translate(None, _ASCII).decode()

@@ -17,7 +17,7 @@ COMMITS = 32
 
 
 def join_parts(store: PartStore, keys: list[str], vocab_size: int) -> tuple[IndexedWriter, list[Summary]]:
-    """Goes on after what an earlier call has joined of the same parts, and stops at a missing one."""
+    """Append the parts after those that an earlier call has joined, up to a missing one."""
     pairs = takewhile(lambda pair: pair[0].key == pair[1], zip(store.joined(), keys, strict=False))
     joined = [summary for summary, _ in pairs]
     documents, tokens = sum(part.documents for part in joined), sum(part.tokens for part in joined)

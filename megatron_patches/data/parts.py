@@ -43,7 +43,7 @@ def key_of(*contents: bytes) -> str:
 
 
 class PartStore:
-    """Several machines can write to it at once."""
+    """The finished parts of a job. Several machines can write to it at once."""
 
     def __init__(self, work: Path) -> None:
         self.parts, self.listings, self.draft = work / "parts", work / "listings", work / "draft"
@@ -86,7 +86,7 @@ def _write(path: Path, value: Any) -> None:
 
 
 def _read(path: Path, kind: Any) -> Any:
-    """None if it is missing or damaged, as after a power cut. A damaged one is removed, to be made again."""
+    """Read a file; None if it is missing or damaged. A damaged one is removed, to be made again."""
     if not os.path.lexists(path):
         return None
     data = memoryview(path.read_bytes())

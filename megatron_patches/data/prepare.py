@@ -195,7 +195,7 @@ def _finish(
 
 
 def _rereadable(source: Source, work: Path, stack: ExitStack) -> Source:
-    """Training a tokenizer reads the input once more, so a pipe is saved first."""
+    """Save a pipe to a file, because training a tokenizer reads the input once more."""
     if not source.is_pipe:
         return source
     with source.open() as file:

@@ -36,7 +36,7 @@ class Reader:
         return self.given_field or "text"
 
     def blocks(self, source: Source, reached: Callable[[int], None] = lambda stored: None) -> Iterator[Block]:
-        """`reached` is told how many of the source's bytes have been read."""
+        """Read a source block by block. `reached` is told how many of the source's bytes have been read."""
         # A text file is one document, so it can only be skipped before any piece of it is used.
         if self.skip_bad_records and source.format == "text" and (bad := self._first_problem(source)):
             yield Unreadable(bad)

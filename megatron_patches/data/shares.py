@@ -42,7 +42,10 @@ def shares_of(sources: list[Source], task: int, tasks: int) -> list[Share]:
 
 
 def _units(sources: list[Source]) -> list[list[Source]]:
-    """Some units end after a name, not a size, so that a changed file regroups only its neighbours."""
+    """Group the sources into units of work.
+
+    Some units end after a name, not a size, so that a changed file regroups only its neighbours.
+    """
     units: list[list[Source]] = []
     size = UNIT_BYTES
     for source in sources:

@@ -43,7 +43,7 @@ class Source:
 
     @contextmanager
     def open(self, block_bytes: int = 1 << 22) -> Iterator[IO[bytes]]:
-        """To read once from the start. A remote file is fetched `block_bytes` at a time."""
+        """Open it to read once from the start. A remote file is fetched `block_bytes` at a time."""
         if self.fs is None:
             with io.FileIO(os.dup(0) if self.path == STANDARD_INPUT else self.path) as file:
                 yield file
@@ -55,7 +55,7 @@ class Source:
 
     @contextmanager
     def open_seekable(self, block_bytes: int) -> Iterator[IO[bytes] | None]:
-        """To read at any position; None for a pipe, or a server that only sends whole files."""
+        """Open it to read at any position; None for a pipe, or a server that only sends whole files."""
         if self.is_pipe or self.fs is None:
             with ExitStack() as stack:
                 yield None if self.is_pipe else stack.enter_context(Path(self.path).open("rb"))
@@ -157,7 +157,7 @@ def _local(item: str, seen: dict[Any, str], is_left_out: Callable[[str], bool]) 
 
 
 def local_stamp(path: Path) -> str:
-    """With the time of the last change, which `cp -p` and `touch` cannot set back."""
+    """Identify a file's version, with its change time, which `cp -p` and `touch` cannot set back."""
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {path.resolve()}"
 
@@ -201,7 +201,7 @@ def _remote_files(fs: Any, root: str) -> dict[str, dict[str, Any]]:
 
 
 def _http_options(url: str) -> dict[str, Any]:
-    """aiohttp would end any download after five minutes."""
+    """Options that lift aiohttp's limit of five minutes on a download."""
     if not (scheme := re.search(r"(?:^|::)(https?)://", url)):
         return {}
     from aiohttp import ClientTimeout

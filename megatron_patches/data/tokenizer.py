@@ -96,7 +96,7 @@ def from_sentencepiece(model: bytes, eod_token: str | int | None = None) -> Toke
 
 
 def _as_control_symbol(model: bytes, piece_id: int) -> bytes:
-    """sentencepiece finds a user-defined or ordinary piece in text, and a control symbol never."""
+    """Make the end token a control symbol, the only kind that sentencepiece never finds in text."""
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
     proto = ModelProto.FromString(model)
@@ -140,7 +140,10 @@ def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
 
     @cache
     def is_dropped(char: str) -> bool:
-        """BPE without an unknown token drops what it lacks, and a normaliser can drop anything."""
+        """Whether the tokenizer drops this.
+
+        BPE without an unknown token drops what it lacks, and a normaliser can drop anything.
+        """
         return not char.isspace() and unknown_id not in (ids := encode(char)) and ids == encode(2 * char)
 
     def encode_counting_loss(text: str) -> tuple[list[int], int]:

@@ -17,7 +17,7 @@ SCANNED_CHARS, STRETCH_CHARS = 1 << 28, 1 << 12
 
 
 def sample_text(sources: list[Source], reader: Reader, vocab_size: int) -> str:
-    """Depends only on the documents and their order, not on the files that hold them."""
+    """Sample text to train on. It depends on the documents and their order, not on their files."""
     most = max(2, SAMPLE_CHARS_A_TOKEN * vocab_size // STRETCH_CHARS)
     kept: list[str] = []
     stride = 1

@@ -23,7 +23,10 @@ def start(encoder: Encoder, store: PartStore, skip_bad_records: bool) -> None:
 
 
 def write_part(key: str, chunk: bytes) -> Summary:
-    """Only the first block can continue a text file, and only the last can leave one unfinished."""
+    """Encode blocks into one part.
+
+    Only the first block can continue a text file, and only the last can leave one unfinished.
+    """
     encoder, store, skip_bad_records = _job
     blocks = msgspec.msgpack.decode(chunk, type=list[Block])
     texts: list[str] = []

@@ -16,7 +16,7 @@ PLAIN_LINE_SECONDS = 10
 
 
 class Messages(Listener):
-    """Whole lines only; for scripts that print their own progress."""
+    """Prints whole lines only, for scripts that print their own progress."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Failsafe:
-    """After the first error in any object that it guards, it says so, and their methods do nothing."""
+    """Guards objects. After the first error in any of them it says so, and their methods do nothing."""
 
     def __init__(self, name: str, say: Callable[[str], None]) -> None:
         self.name, self.say = name, say

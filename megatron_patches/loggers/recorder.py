@@ -14,21 +14,21 @@ class Listener:
     """Follows a run as it trains. Records are NumPy structured arrays, as in `Run.records`."""
 
     def start(self, info: dict[str, Any], history: Array) -> None:
-        """`history` holds the steps before this job's first."""
+        """Begin a job. `history` holds the steps before its first."""
 
     def step(self, records: Array, counts_RE: Array) -> None:
-        """`records` holds one step."""
+        """Log the one step in `records`."""
 
     def validation(self, record: Any) -> None: ...
 
     def alarm(self, alarm: Alarm) -> None: ...
 
     def flush(self) -> None:
-        """A checkpoint is about to be saved, or training has ended."""
+        """Write out what is buffered, before a checkpoint and at the end."""
 
 
 class Recorder:
-    """Opening one drops the steps after `start_step`: they are about to be trained again."""
+    """Records steps. Opening one drops those after `start_step`, which will be trained again."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Recorder:
             listener.start(folder.info, self.tables["steps"].read())
 
     def step(self, values: dict[str, Any], sums_RX: Array, bias_RE: Array) -> None:
-        """`sums_RX` holds each router's counts, then its `TALLIES`."""
+        """Record a step. `sums_RX` holds each router's counts, then its `TALLIES`."""
         step, experts = values["step"], bias_RE.shape[1]
         counts_RE = sums_RX[:, :experts]
         tallies = dict(zip(TALLIES, sums_RX[:, experts:].T, strict=True))

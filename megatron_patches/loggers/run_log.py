@@ -21,7 +21,7 @@ from megatron_patches.runs.folder import FlagIdentity, RunFolder
 
 
 class RunLog:
-    """One rank makes it, calls `watch` once there is a controller, and `start` once the step is known."""
+    """A run's records, on one rank. Call `watch` with the controller, and `start` with the step."""
 
     wandb_listener: type[Wandb] = Wandb
 

@@ -14,7 +14,7 @@ FINISH_SECONDS = 40
 
 
 def open_wandb(folder: RunFolder, megatron_config: dict[str, Any], say: Callable[[str], None]) -> Any:
-    """Megatron's later `wandb.init` returns this run. Its id belongs to the folder, never to the name."""
+    """Open the folder's wandb run, which Megatron's later `wandb.init` then returns."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # or even an offline run reports to wandb
     os.environ.setdefault("WANDB_INIT_TIMEOUT", str(CONNECT_SECONDS))
     import wandb

@@ -39,7 +39,7 @@ def router_settings(balancer: Balancer) -> dict[str, Any]:
 
 
 def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
-    """Options under which the counts or the saved state would be wrong."""
+    """Refuse options under which the counts or the saved state would be wrong."""
     if not args.num_experts:
         raise UserError("There is nothing to balance: megatron.num_experts is not set.")
     if args.cuda_graph_impl != "none":
@@ -65,7 +65,7 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
 
 
 def _refuse_for_feedback(args: Namespace, balancer: str) -> None:
-    """`MicrobatchFeedback` needs each micro-batch as one call of the model, and the updated weights."""
+    """Refuse options that hide micro-batches, or the updated weights, from `MicrobatchFeedback`."""
     names = ["overlap_moe_expert_parallel_comm", "use_megatron_fsdp", "use_torch_fsdp2"]
     found = [name for name in names if getattr(args, name, False)]
     if args.overlap_param_gather and args.optimizer not in ("adam", "sgd"):  # these shard by layer

@@ -17,7 +17,7 @@ RESETTING = ("dataloader_inter_document_masking", "reset_position_ids")
 
 
 def defaults(user: Flags) -> Flags:
-    """Fused RoPE takes no positions, and the loader's dense mask would be made for nothing."""
+    """Turn off fused RoPE, which takes no positions, and the loader's unused dense mask."""
     flags: Flags = {}
     if any(map(user.get, RESETTING)):
         flags["apply_rope_fusion"] = False
@@ -27,7 +27,7 @@ def defaults(user: Flags) -> Flags:
 
 
 def checked(flags: Flags, architecture: str) -> Flags:
-    """Takes flags and not parsed arguments, because `plan` cannot parse those that need a GPU."""
+    """Refuse what would leak. It takes flags, because `plan` cannot parse those that need a GPU."""
     args = with_defaults(flags)
     _check_pad_id(args)
     if _is_rotary(args):
@@ -72,7 +72,7 @@ def _blind_to_documents(args: Namespace, architecture: str) -> Iterator[str]:
 
 
 def _check_pad_id(args: Namespace) -> None:
-    """Megatron only logs that it ignores these. A run that has trained so keeps resuming."""
+    """Refuse a pad id that Megatron would ignore, unless the run has trained with it already."""
     if args.null_tokenizer_pad_id == -1 or checkpointing.checkpoint_exists(args.save):
         return
     if args.tokenizer_type != "NullTokenizer":

@@ -53,7 +53,7 @@ def read_flags(settings: dict[str, Any]) -> Flags:
 
 
 def with_defaults(flags: Flags) -> argparse.Namespace:
-    """As Megatron would parse them, before its checks derive other values."""
+    """The flags as Megatron would parse them, before its checks derive other values."""
     given = {dest: value for dest, value in flags.items() if value is not None}
     return argparse.Namespace(**{dest: group[0].default for dest, group in _actions().items()} | given)
 
@@ -108,19 +108,19 @@ def parse(flags: Flags, ranks: int | None = None, defaults: Flags | None = None)
 
 
 def command_line(flags: Flags) -> list[str]:
-    words = []
+    arguments = []
     for dest, value in flags.items():
         action = _actions()[dest][0]
         if value is None:
             continue
         if action.nargs == 0:
             options = [o for a in _actions()[dest] for o in a.option_strings if _sets(a, o) == value]
-            words += options[:1] if value != action.default else []
+            arguments += options[:1] if value != action.default else []
         elif isinstance(value, list):
-            words += [action.option_strings[0], *map(str, value)]
+            arguments += [action.option_strings[0], *map(str, value)]
         else:
-            words.append(f"{action.option_strings[0]}={value}")
-    return words
+            arguments.append(f"{action.option_strings[0]}={value}")
+    return arguments
 
 
 def _sets(action: argparse.Action, option: str) -> bool:

@@ -79,7 +79,10 @@ class RunIdentity:
         return {} if not given or kept.keys() & {*given, *(self.given or ()), *derived} else kept
 
     def _saved_by_0_2_0(self, info: dict[str, Any], saved: Flags) -> Flags:
-        """That release recorded no null, missed some flags, and recorded others that it then ignored."""
+        """Migrate the settings that release 0.2.0 recorded.
+
+        That release recorded no null, missed some flags, and recorded others that it then ignored.
+        """
         for name, value in _arguments_in(self.checkpoints).items():
             if name not in saved and (value is None or name in _history("unrecorded")):
                 saved[name] = value

@@ -119,7 +119,7 @@ def check_layout(flags: Flags, ranks: int) -> None:
 
 
 def batch_sizes(flags: Flags) -> list[int]:
-    """Empty if the global batch is left at one micro-batch for each replica."""
+    """The global batch sizes; none if that is left at one micro-batch for each replica."""
     return [size for _, size in batches.schedule({"global_batch_size": None} | flags) if size]
 
 
@@ -236,7 +236,7 @@ def _divisors(number: int, up_to: int = 1 << 16) -> list[int]:
 
 
 def as_overrides(change: Flags) -> str:
-    words = (
+    arguments = (
         f"megatron.{name}={'null' if value is None else str(value).lower()}" for name, value in change.items()
     )
-    return " ".join(words) or "the same settings"
+    return " ".join(arguments) or "the same settings"

@@ -17,7 +17,7 @@ from megatron_patches.megatron_args.parallel import EP, ETP, TP, parallel_sizes
 
 
 def check_optimizer_can_load(checkpoint: Path, args: Namespace, model: Any) -> None:
-    """`model` is the config from which this job builds its model."""
+    """Refuse a checkpoint whose optimizer state does not fit. `model` is this job's model config."""
     common = dist_checkpointing.load_common_state_dict(str(checkpoint))
     saved = common.get("args")
     if saved is None:

@@ -18,7 +18,7 @@ from megatron_patches.kernels.attention import attend, attend_within_documents
 
 
 class CausalAttention(nn.Module):
-    """Megatron's own fallback materialises the scores, and refuses context parallelism and documents."""
+    """Causal attention on torch's kernels. Megatron's holds all scores, and has no context parallelism."""
 
     def __init__(self, config: TransformerConfig, pg_collection: Any, softmax_scale: float | None, **_: Any):
         super().__init__()
@@ -38,7 +38,7 @@ class CausalAttention(nn.Module):
         attention_bias: Tensor | None = None,
         packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
-        """As in Transformer Engine, the causal mask type stands for `attention_mask`, which is not read."""
+        """Attend. As in Transformer Engine, the causal mask type stands for `attention_mask`."""
         if attn_mask_type != AttnMaskType.causal or attention_bias is not None:
             raise ValueError("CausalAttention takes no attention_bias, and no attn_mask_type but causal.")
         with get_cuda_rng_tracker().fork() if self.forks_rng else nullcontext():
@@ -107,7 +107,7 @@ class DeltaNet(GatedDeltaNet):
     def forward_pre_attn_and_core_attn(
         self, *args: Any, packed_seq_params: PackedSeqParams | None = None, **kwargs: Any
     ) -> Tensor:
-        """Every pass comes through here with its own micro-batch's documents, a recomputed one too."""
+        """Note the micro-batch's documents. Every pass comes through here, a recomputed one too."""
         self._documents = packed_seq_params if isinstance(packed_seq_params, Documents) else None
         return super().forward_pre_attn_and_core_attn(*args, packed_seq_params=packed_seq_params, **kwargs)
 

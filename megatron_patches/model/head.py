@@ -10,7 +10,9 @@ from megatron_patches.kernels.loss import linear_cross_entropy
 
 
 class FusedLossModel(GPTModel):
-    """Megatron calls the output layer and then the loss, for MTP too, with no hook around both.
+    """A GPT model that applies its head inside the loss.
+
+    Megatron calls the output layer and then the loss, for MTP too, with no hook around both.
 
     So while a loss is wanted the output layer passes its input on, and the loss applies the weight.
     The layer is still called, because that is what waits for an overlapped parameter gather.
@@ -43,7 +45,10 @@ class FusedLossModel(GPTModel):
             self._fusing = False
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, return_argmax: bool = False) -> Any:
-        """Labels are [batch, time] and logits [time, batch, ...]. Only the MTP heads ask for the argmax."""
+        """Each token's loss.
+
+        Labels are [batch, time] and logits [time, batch, ...]. Only the MTP heads ask for the argmax.
+        """
         if not self._fusing:
             return super().compute_language_model_loss(labels, logits, return_argmax)
         losses, predictions = linear_cross_entropy(

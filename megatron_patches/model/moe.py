@@ -51,12 +51,12 @@ class IndexRouter(TopKRouter):
 
 
 class IndexMoELayer(MoELayer):
-    """Megatron's layer has no slot for a token dispatcher, so this one replaces `forward`."""
+    """An MoE layer that dispatches by index. Megatron has no slot for that, so it replaces `forward`."""
 
     def forward(
         self, hidden_states: Tensor, *, padding_mask: Tensor | None = None, **routing: Any
     ) -> tuple[Tensor, None]:
-        """Further keywords are those of Megatron's `route`."""
+        """Mix the experts' outputs. Further keywords are those of Megatron's `route`."""
         mix: Any = partial(self._mix, **routing)
         if self.moe_layer_recompute and self.training:
             return tensor_parallel.checkpoint(mix, False, hidden_states, padding_mask), None

@@ -28,7 +28,7 @@ class QwenNextConfig(GPTModelConfig):
 
 
 class QwenNextModel(FusedLossModel):
-    """With the gated residual, the decoder and the MTP modules run on STREAMS copies of the embedding."""
+    """Qwen-Next. With the gated residual, decoder and MTP run on STREAMS copies of the embedding."""
 
     def __init__(self, gated_residual: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -25,7 +25,10 @@ from megatron_patches.model.moe import IndexMoELayer, IndexRouter
 
 
 class LayerSpecs:
-    """`gated` selects Qwen3.8-Next over Qwen3-Next; `stock` names the MoE parts that stay Megatron's."""
+    """Builds the layers' specs.
+
+    `gated` selects Qwen3.8-Next over Qwen3-Next; `stock` names the MoE parts that stay Megatron's.
+    """
 
     def __init__(self, config: TransformerConfig, gated: bool, stock: list[str]) -> None:
         self.config, self.gated, self.stock = config, gated, stock

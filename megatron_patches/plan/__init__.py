@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def make_plan(config: Config, gpus: int, gpu_memory: float) -> "Plan":
-    """`gpu_memory` is in GiB. After this call, the process can no longer train."""
+    """Plan a job, with `gpu_memory` in GiB. After this call, the process can no longer train."""
     with quietly():
         adapt_megatron(choose_hardware("cpu"), device="meta")
         from megatron_patches.plan.planner import plan_job

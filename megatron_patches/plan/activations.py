@@ -69,7 +69,7 @@ class Activations:
         )
 
     def layer(self, layer: Layer, recompute: bool = True) -> float:
-        """Without `recompute`, the layer as it is during its backward pass."""
+        """The bytes that a layer keeps; without `recompute`, those during its backward pass."""
         skipped = self.recomputed if recompute else set()
         mixer = self._delta_net(skipped) if layer.linear_attention else self._attention()
         block = self._moe(skipped) if layer.count.routed else self._dense(skipped)

@@ -76,7 +76,7 @@ class ParamCount:
 
 
 def count_parameters(config: Config, vocabulary: int) -> ParamCount:
-    """Needs `adapt_megatron(Hardware(), "meta")`."""
+    """Count a config's parameters by building it. Needs `adapt_megatron(Hardware(), "meta")`."""
     whole = without_layout(config, vocabulary, ("model", "mtp"))
     flags = {name: value for name, value in whole.megatron.items() if not table.entry(name).is_unchecked}
     ranks = math.gcd(whole.megatron["num_experts"], _MOST_EXPERT_RANKS)

@@ -43,9 +43,9 @@ def describe(plan: Plan) -> str:
 
 
 def describe_flags(plan: Plan) -> str:
-    words = [shlex.join(command_line({name: value})) for name, value in plan.flags.items()]
+    arguments = [shlex.join(command_line({name: value})) for name, value in plan.flags.items()]
     title = "Megatron's flags, on GPUs with Transformer Engine, Apex and fla:"
-    return "\n".join(["", title, *sorted(filter(None, words))])
+    return "\n".join(["", title, *sorted(filter(None, arguments))])
 
 
 def checkpoints_kept(steps: int, interval: int | None, retained: int | None) -> int:

@@ -1,4 +1,4 @@
-"""Own a run folder: one writer at a time, and one run for good."""
+"""Claim a run folder: lock it, and refuse it if it holds another run."""
 
 import json
 import os
@@ -34,7 +34,7 @@ class FlagIdentity(Protocol):
 
 
 class RunFolder:
-    """Opening one locks it until this process ends, and refuses it if it holds another run.
+    """A claimed run folder. It stays locked until this process ends.
 
     `settings` decide what is trained and must stay the same; `layout` may change between jobs.
     `content` tells the data from other data. Once the folder has it, the data's name no longer matters.

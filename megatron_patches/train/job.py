@@ -52,7 +52,7 @@ class Job:
 def build_job(
     config: Config, hardware: Hardware, say: Callable[[str], None], pretended_ranks: int | None = None
 ) -> Job:
-    """Sets Megatron's global arguments, so a process builds one job.
+    """Check a config and build its job. This sets Megatron's global arguments, so it runs once.
 
     With `pretended_ranks` the job will not train here: it needs neither data nor the memory.
     """
@@ -116,7 +116,7 @@ def start_step(config: Config, user: Flags) -> int:
 
 @contextmanager
 def megatron_refusals() -> Iterator[None]:
-    """Megatron refuses settings with assertions. Pass on their message, or else the condition."""
+    """Turn the assertions with which Megatron refuses settings into a `UserError`."""
     try:
         yield
     except (AssertionError, ValueError, RuntimeError, ImportError) as error:

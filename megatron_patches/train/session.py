@@ -36,7 +36,7 @@ _START_FLAGS = ("ckpt_step", "finetune", "no_load_optim", "no_load_rng", "overri
 
 
 class Session(Callback):
-    """The last rank owns the folder and the console, because Megatron keeps the loss and wandb there."""
+    """Runs one job. The last rank, which has the loss and wandb, owns the folder and the console."""
 
     def __init__(self, job: Job, output: Output) -> None:
         self.job, self.output = job, output
@@ -82,7 +82,7 @@ class Session(Callback):
         dist.destroy_process_group()
 
     def on_setup_start(self, context: CallbackContext) -> None:
-        """All ranks have met, so the owner has accepted the folder and repaired its checkpoints."""
+        """Point Megatron at the run's own checkpoint, which the owner has repaired by now."""
         self.output.log_to(self.path / "logs" / f"rank{self.job.args.rank}.log")
         if self.is_owner:
             checks.require_fit(self.prefixes, global_vars.get_tokenizer().vocab_size)
@@ -112,7 +112,7 @@ class Session(Callback):
             )
 
     def _check_exit(self, code: Any) -> None:
-        """Megatron also exits, with status 0, after printing an error."""
+        """Raise unless Megatron has ended normally. It also exits with status 0 after an error."""
         if code in (reruns.EXIT_CODE_RESUME_TO_DISAMBIGUATE, reruns.EXIT_CODE_FAILED_ON_RESULT_VALIDATION):
             raise UserError(
                 f"Megatron's rerun machine has rejected step {self.step} (status {code}); the step is not "
@@ -199,7 +199,7 @@ def _origin(flags: dict[str, Any]) -> str | None:
 
 
 def _check_start(start: Path, step: int | None, tokenizer: str | None) -> None:
-    """Megatron starts from random weights when `load` names nothing."""
+    """Refuse a `load` that names no whole checkpoint. Megatron would start from random weights."""
     if not checkpointing.checkpoint_exists(str(start)):
         raise UserError(
             f"{start} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."

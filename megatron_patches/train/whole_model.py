@@ -22,7 +22,7 @@ from megatron_patches.megatron_args import table
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Megatron prints all of its arguments, and warns of each library that is missing."""
+    """Silence Megatron, which prints all of its arguments and warns of each missing library."""
     logging.disable(logging.WARNING)
     try:
         with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
