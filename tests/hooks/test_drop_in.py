@@ -213,11 +213,9 @@ def test_a_checkout_of_another_megatron_is_refused_by_name(tmp_path):
 def callback_on_version(version):
     import megatron.core
 
-    from megatron_patches.hooks import BalancerCallback
-
     megatron.core.__version__ = version
-    with pytest.raises(UserError, match=f"megatron-core {version} is not supported"):
-        BalancerCallback("id")
+    with pytest.raises(UserError, match=f"megatron-core {version} is not supported.*pip install"):
+        import megatron_patches.hooks  # noqa: F401
 
 
 def test_the_callback_refuses_another_megatron():
