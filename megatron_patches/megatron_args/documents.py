@@ -49,6 +49,15 @@ def apply_patches(args: Namespace, causal_attention: Callable[..., Any]) -> None
         patches.keep_documents_apart(causal_attention)
 
 
+def droppable(saved: Flags, transformer_engine: bool) -> Iterator[str]:
+    """The flags that a run of release 0.2.0 may turn off: it ignored them, or they are refused now."""
+    if saved.get("position_embedding_type") != "learned_absolute":
+        yield "reset_position_ids"
+    blind = ("mtp_hsm", "spec", "multi_latent_attention", "experimental_attention_variant")
+    if transformer_engine or any(map(saved.get, blind)):
+        yield "reset_attention_mask"
+
+
 def _is_rotary(args: Namespace) -> bool:
     return bool(args.use_rotary_position_embeddings or args.position_embedding_type in ("rope", "yarn"))
 

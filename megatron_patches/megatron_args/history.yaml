@@ -4,7 +4,7 @@
 # Fixed flags that it did not record. Add each new one: it is then listed only when it is set.
 unrecorded: >
   mscale mscale_all_dim dsa_reset_indexer_on_load logits_load_directory te_precision_config_file
-  kitchen_attention_backend dynamic_context_parallel rl_inference_logprobs_is_correction
+  kitchen_attention_backend dynamic_context_parallel rl_inference_logprobs_is_correction moe_router_pre_softmax
 # Free flags that it recorded. They are still listed, and not compared on a resume.
 recorded: >
   keep_fp8_transpose_cache layer_wise_param_layout skip_sync_grad_norm_across_mp

@@ -15,7 +15,7 @@ from megatron_patches.config import Config
 from megatron_patches.config.reader import read_tree
 from megatron_patches.errors import UserError
 from megatron_patches.formats import RUN
-from megatron_patches.megatron_args import batches, support, table
+from megatron_patches.megatron_args import batches, documents, support, table
 from megatron_patches.megatron_args.flags import Flags, default_of, is_default, is_flag, plain
 from megatron_patches.megatron_args.parallel import CP, EP, PP, TP
 from megatron_patches.runs.folder import CONFIG_FILE, FLAG
@@ -96,6 +96,7 @@ class RunIdentity:
         if self.given is None:
             return saved
         job = info["settings"]["architecture"], info["layout"].get(f"{FLAG}transformer_impl") != "local"
+        saved |= {name: False for name in documents.droppable(saved, job[1]) if not self.fixed[name]}
         return {name: value for name, value in saved.items() if not support.refusal(name, value, *job)}
 
 

@@ -53,8 +53,12 @@
 - {role: model, resume: fixed, stock: router, flags: moe_router_dtype=fp32|null moe_router_group_topk}
 - {role: model, resume: balancer,
    flags: moe_router_score_function moe_router_load_balancing_type moe_aux_loss_coeff
-     moe_router_enable_expert_bias moe_router_pre_softmax moe_router_qb_num_bins
-     moe_router_quantile_balancing_estimation_scope moe_router_quantile_balancing_ema}
+     moe_router_enable_expert_bias}
+- {role: model, resume: balancer, needs: [moe_router_load_balancing_type=quantile_balancing],
+   flags: moe_router_qb_num_bins moe_router_quantile_balancing_estimation_scope
+     moe_router_quantile_balancing_ema}
+# A balancer with softmax scores leaves this to the user.
+- {role: model, resume: fixed, flags: moe_router_pre_softmax}
 
 # Models that transformers' Qwen classes cannot express.
 - {role: model, resume: fixed, export: refuse,

@@ -110,3 +110,9 @@ def test_a_scripts_own_arguments_are_fixed_whatever_their_names(tmp_path):
     wrap(tmp_path / "run", *flags).ok()
     outcome = wrap(tmp_path / "run", *flags, f"--trace-to={tmp_path}/trace", "--mask-prob=0.2")
     outcome.refused("megatron.trace_to: None ->", "megatron.mask_prob: 0.3 -> 0.2")
+
+
+def test_the_order_of_softmax_and_top_k_is_fixed(tmp_path):
+    flags = ("balancer=aux_loss", "megatron.train_iters=1", "megatron.moe_router_qb_num_bins=10")
+    assert "quantile_balancing: megatron.moe_router_qb_num_bins" in train(tmp_path, *flags).ok().output
+    train(tmp_path, *flags, "megatron.moe_router_pre_softmax=true").refused("pre_softmax: False -> True")

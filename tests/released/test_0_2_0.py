@@ -74,3 +74,12 @@ def test_a_run_with_flags_that_it_ignored_resumes_as_the_refusals_say(stored):
         flags.append(f"megatron.{name}=null")
     assert "padded_vocab_size stays 512" in resume(stored, "ignored", *flags).ok().output
     np.testing.assert_allclose(load_run(stored / "ignored").lm_loss, whole["lm_loss"][:4], rtol=1e-4)
+
+
+def test_a_run_can_drop_the_restarted_positions_that_it_ignored(stored):
+    info = json.loads((stored / "single/run.json").read_text())
+    info["settings"]["megatron.reset_position_ids"] = True
+    (stored / "single/run.json").write_text(json.dumps(info))
+    resume(stored, "single", "megatron.reset_position_ids=null", "megatron.exit_interval=4").ok()
+    whole = json.loads((stored / "single.json").read_text())
+    np.testing.assert_allclose(load_run(stored / "single").lm_loss, whole["lm_loss"][:4], rtol=1e-4)
