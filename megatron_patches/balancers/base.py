@@ -44,7 +44,12 @@ class Balancer[State, Stats]:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
+            value, written = getattr(self, field.name), getattr(type(self), field.name, None)
+            if isinstance(written, int | float | str) and written != field.default:
+                raise ValueError(
+                    f"{field.name} = {written!r} in {type(self).__name__} would be ignored. Give it a type, "
+                    "and put @dataclass(frozen=True) on the class"
+                )
             if isinstance(value, int | float) and not (math.isfinite(value) and value >= 0):
                 raise ValueError(f"{field.name} must be finite and not negative, got {value}")
 

@@ -84,6 +84,7 @@ class Config:
     def to_tree(self) -> Tree:
         """The form that `build_config` reads back."""
         tree = asdict(self)
+        tree["balancer"].pop("name", None)  # a rule's own may be a field
         tree["balancer"] = {"name": config_name(self.balancer), **tree["balancer"]}
         if schedule := tree.pop("schedule"):
             tree["balancer"]["schedule"] = schedule

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import MISSING, fields, is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from megatron_patches.config.reader import canonical
 from megatron_patches.errors import UserError, unknown
@@ -22,15 +22,21 @@ _BOOLEANS = {
 
 
 def convert(value: Any, kind: Any, key: str) -> Any:
-    """`value` as a `kind`: a scalar type, a Literal, an optional, a list or a dataclass."""
+    """`value` as a `kind`: a scalar type, a Literal, an optional, a list, a tuple or a dataclass."""
     origin, options = get_origin(kind), get_args(kind)
     if kind is Any:
         return value
-    if origin is UnionType:
+    if origin in (UnionType, Union):
         return None if value is None else convert(value, next(o for o in options if o is not NoneType), key)
     if origin is list:
-        items = value if isinstance(value, list) else [] if value is None else [value]
+        items = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
         return [convert(item, options[0], key) for item in items]
+    if origin is tuple:
+        items = convert(value, list[Any], key)
+        kinds = options[:1] * len(items) if ... in options else options
+        if len(items) != len(kinds):
+            raise UserError(f"{key} takes {len(kinds)} values, got {len(items)}.")
+        return tuple(convert(item, each, key) for item, each in zip(items, kinds, strict=True))
     if origin is dict:
         return _mapping(value, key)
     if isinstance(kind, type) and is_dataclass(kind):
@@ -62,7 +68,8 @@ def build(cls: type, tree: Any, key: str, also_known: tuple[str, ...] = ()) -> A
     prefix = f"{key}." if key else ""
     hints = get_type_hints(cls)
     known = {field.name: field for field in fields(cls)}
-    tree = _mapping(tree, key)
+    spellings = {canonical(name): name for name in known} | {name: name for name in known}
+    tree = {spellings.get(name, name): value for name, value in _mapping(tree, key).items()}
     for name in tree:
         if name not in known:
             raise unknown("key", name, [*known, *also_known], prefix=prefix)

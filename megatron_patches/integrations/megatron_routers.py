@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatron_patches.balancing import Place, RouterCounter
 from megatron_patches.balancing.router_counter import count_assignments
 from megatron_patches.integrations.module_hooks import is_a, replaced
+from megatron_patches.integrations.router_probe import SCORE_FUNCTIONS
 
 _CAN_RETURN_INDICES = "dense_output" in inspect.signature(topk_routing_with_score_function).parameters
 
@@ -62,7 +63,8 @@ class MegatronRouterCounter(RouterCounter):
         return bool(getattr(router, "frozen_expert_bias", False) or self._is_hash or not learns)
 
     def scores(self, inputs: Tensor) -> Tensor:
-        return self.router.gating(inputs).flatten(0, -2).float().sigmoid()
+        logits_TE = self.router.gating(inputs).flatten(0, -2).float()
+        return SCORE_FUNCTIONS[self.router.score_function](logits_TE)
 
     def is_counting(self) -> bool:
         return super().is_counting() and (self.model.training or self.phase.validating or self.phase.staging)

@@ -14,6 +14,8 @@ MAX_TOKENS_A_STEP = 2**31 - 1
 
 def router_settings(balancer: Balancer) -> dict[str, Any]:
     """The values of Megatron's flags under which its routers do what the method says."""
+    if balancer.score_function not in ("sigmoid", "softmax"):  # all that `export` and `inspect` know
+        raise UserError(f"score_function '{balancer.score_function}' works only through attach. Use sigmoid.")
     is_softmax = balancer.score_function == "softmax"
     settings = {
         "moe_router_score_function": balancer.score_function,

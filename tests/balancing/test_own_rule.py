@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Optional
 
 import numpy as np
 import pytest
 import torch
 
 from megatron_patches import load_run
-from megatron_patches.balancers import Balancer, TokenSums
+from megatron_patches.balancers import Balancer, IDBalancer, TokenSums
 from megatron_patches.balancing import Controller, Place, RouterCounter
 from megatron_patches.balancing.router_counter import count_assignments
 from megatron_patches.config import build_config, load_config
@@ -153,3 +156,35 @@ def test_a_rule_that_breaks_the_contract_is_told_so(rule, message):
 def test_the_core_imports_no_megatron():
     code = "import sys, megatron_patches.loggers.run_log; print('megatron' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+@dataclass(frozen=True)
+class Settings(Balancer):
+    name: str = "id"
+    Kp: float = 0.1
+    betas: tuple[float, float] = (0.9, 0.99)
+    clip: Optional[float] = None  # noqa: UP045
+
+
+def test_settings_with_capitals_tuples_and_optionals_are_set_and_read_back():
+    settings = ["balancer.Kp=0.5", "balancer.betas=[0.5,0.6]", "balancer.clip=2"]
+    config = load_config("tiny", [f"balancer={__name__}.Settings", *settings])
+    assert config.balancer == Settings("id", 0.5, (0.5, 0.6), 2.0) == build_config(config.to_tree()).balancer
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match=r"ki = 0\.0001 in Gentle would be ignored"):
+        type("Gentle", (IDBalancer,), {"ki": 1e-4})()
+    assert make_dataclass("Gentle", [("ki", float, 1e-4)], bases=(IDBalancer,), frozen=True)().ki == 1e-4
+
+
+def test_another_score_function_is_measured_on_megatrons_routers_and_refused_by_train():
+    from megatron_patches.integrations.megatron_routers import MegatronRouterCounter
+    from megatron_patches.megatron_args.balancer_flags import router_settings
+
+    counter = SimpleNamespace(router=SimpleNamespace(gating=torch.clone, score_function="sqrtsoftplus"))
+    np.testing.assert_allclose(
+        MegatronRouterCounter.scores(counter, torch.zeros(1, 4)), np.log(2) ** 0.5, 1e-6
+    )
+    with pytest.raises(UserError, match="only through attach"):
+        router_settings(type("Soft", (Balancer,), {"score_function": "sqrtsoftplus"})())
