@@ -5,11 +5,13 @@ import sys
 from dataclasses import MISSING, fields
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_patches.balancing import Controller
 from megatron_patches.config import Config
+from megatron_patches.errors import UserError
 from megatron_patches.loggers.async_host_copy import AsyncHostCopy
 from megatron_patches.loggers.console import Messages
 from megatron_patches.loggers.dashboards import TensorBoard, Wandb
@@ -106,5 +108,8 @@ class RunLog:
         self, values: dict[str, Any], uncounted: int, sums_RX: Array, bias_RE: Array, **arrived: Array
     ) -> None:
         assert self.recorder is not None
+        if not np.isfinite(bias_RE).all():
+            name, step = self.config.balancer.name, values["step"]
+            raise UserError(f"Balancer '{name}' has made a bias that is not finite at step {step}.")
         self._tokens += uncounted + int(sums_RX[0, : bias_RE.shape[1]].sum()) // self._monitor.topk
         self.recorder.step(values | arrived | {"tokens": self._tokens}, sums_RX, bias_RE)

@@ -102,10 +102,12 @@ class RunIdentity:
 
 def ignored_flags(info: dict[str, Any]) -> list[str]:
     """The flags that a run of release 0.2.0 has set to no effect, and that would have one now."""
-    if UNLISTED in info or info["layout"].get(f"{FLAG}transformer_impl") != "local":
+    if UNLISTED in info:
         return []
     settings = info["settings"]
-    names = _history("ignored") + _history("ignored_in_qwen") * (settings["architecture"] != "megatron")
+    names = ["reset_position_ids"] * (settings.get(f"{FLAG}position_embedding_type") != "learned_absolute")
+    if info["layout"].get(f"{FLAG}transformer_impl") == "local":
+        names += _history("ignored") + _history("ignored_in_qwen") * (settings["architecture"] != "megatron")
     return [name for name in names if not is_default(name, settings.get(FLAG + name))]
 
 

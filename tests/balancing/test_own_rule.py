@@ -188,3 +188,13 @@ def test_another_score_function_is_measured_on_megatrons_routers_and_refused_by_
     )
     with pytest.raises(UserError, match="only through attach"):
         router_settings(type("Soft", (Balancer,), {"score_function": "sqrtsoftplus"})())
+
+
+class DividesByZero(Balancer):
+    def step(self, state, counts, stats):
+        return state._replace(bias=state.bias / 0)
+
+
+def test_a_bias_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
+    train(tmp_path, f"balancer={__name__}.DividesByZero").refused("not finite at step 1")
+    assert not list(tmp_path.glob("checkpoints/iter_*"))

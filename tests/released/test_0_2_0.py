@@ -80,6 +80,7 @@ def test_a_run_can_drop_the_restarted_positions_that_it_ignored(stored):
     info = json.loads((stored / "single/run.json").read_text())
     info["settings"]["megatron.reset_position_ids"] = True
     (stored / "single/run.json").write_text(json.dumps(info))
+    resume(stored, "single", "megatron.reset_position_ids=true").refused("reset_position_ids=null")
     resume(stored, "single", "megatron.reset_position_ids=null", "megatron.exit_interval=4").ok()
     whole = json.loads((stored / "single.json").read_text())
     np.testing.assert_allclose(load_run(stored / "single").lm_loss, whole["lm_loss"][:4], rtol=1e-4)
