@@ -30,8 +30,8 @@ def test_ctrl_c_stops_it_and_the_same_call_resumes_and_then_only_reports(tmp_pat
     config, out = tmp_path / "short.yaml", tmp_path / "demo"
     config.write_text(f"extends: {MICRO}\ndevice: cpu\nmegatron: {{train_iters: 30, eval_iters: 0}}\n")
     script = (
-        "import signal, sys; from pathlib import Path; from megatron_patches import demo, pool\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler); pool.PLAIN_LINE_SECONDS = 0\n"
+        "import signal, sys; from pathlib import Path; from megatron_patches import demo, local_runner\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); local_runner.PLAIN_LINE_SECONDS = 0\n"
         f"demo.run_demo(Path(sys.argv[1]), sys.argv[2], {BALANCERS[:1]})"
     )
     command = [sys.executable, "-c", script, out, config]

@@ -129,7 +129,7 @@ def test_balancing_costs_one_all_reduce_a_step(watched, balancer):
 def test_adaptive_adds_one_all_reduce_a_micro_batch(watched):
     for rank in watched("adaptive")[3]:
         calls = [name for file, name in rank["reductions"][2] if "megatron_patches" in file]
-        assert calls == ["_after_forward", "_after_forward", "end_step"]
+        assert calls == ["after_forward", "after_forward", "_all_reduce"]
 
 
 def test_maxvio_agrees_with_megatrons_routing_balance_metric(tmp_path):
@@ -147,7 +147,7 @@ def test_maxvio_agrees_with_megatrons_routing_balance_metric(tmp_path):
 
 
 class Syncs(TorchDispatchMode):
-    """Notes the operations that would make a GPU's host wait, when hooks/ is on the stack."""
+    """Notes the operations that would make a GPU's host wait, when our balancing code calls them."""
 
     WAITING = re.compile("_local_scalar_dense|nonzero|masked_select|bincount|unique|equal|repeat_interleave")
 
@@ -159,7 +159,9 @@ class Syncs(TorchDispatchMode):
         frame = sys._getframe()
         while frame and frame.f_code.co_filename.startswith((*torch.__path__, __file__)):
             frame = frame.f_back
-        if frame and re.search("megatron_patches/(hooks|balancers)/", frame.f_code.co_filename):
+        if frame and re.search(
+            "megatron_patches/(hooks|balancers|balancing|integrations|loggers)/", frame.f_code.co_filename
+        ):
             self.result["ours"] += 1
             if self.WAITING.search(str(operation)):
                 self.result["waiting"].append(f"{operation} in {frame.f_code.co_name}")

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from megatron_patches.metrics.signals import table_fields
-from megatron_patches.runs.store import FORMAT, Table
+from megatron_patches.runs.store import Table
 
 EXPERTS = 8
 
@@ -26,7 +26,7 @@ def write_run(folder, maxvio, balancer="id", seed=1, first=1, mtp=1, settings=()
     counts = [[12, 4, 4, 4, 4, 2, 2, 0]] * routers
     Table(folder, "loads", fields["loads"]).append({"step": first, "counts": counts, "bias": 0})
     info = {
-        "format": FORMAT,
+        "format": 1,
         "tables": fields,
         "experts": EXPERTS,
         "topk": 1,
