@@ -44,8 +44,8 @@ def train_on_terminal(path, folder):
 def test_a_terminal_gets_one_line_that_rewrites_itself(tmp_path):
     terminal = Terminal(columns=120)
     assert on_ranks(train_on_terminal, terminal.path, tmp_path, env={"TERM": "xterm"}).ok().output == ""
-    *_, start, progress, end = terminal.read().removesuffix("\n").split("\n")
-    assert "balancer id" in start and end.startswith("Finished at step 4")
+    *_, start, data, progress, end = terminal.read().removesuffix("\n").split("\n")
+    assert "balancer id" in start and " epochs of " in data and end.startswith("Finished at step 4")
     shown = [re.fullmatch(LINE + r"\x1b\[K", line).groups() for line in progress.split("\r")[1:]]
     run = load_run(tmp_path)
     expected = np.transpose([run.steps, run.lm_loss, run.maxvio[:, :4].mean(1), run.maxvio_floor])
