@@ -140,7 +140,7 @@ def test_another_model_is_refused(tmp_path, flags, words):
 FOLLOWED = {
     *("linear_attention_freq", "moe_layer_freq", "vocab_size", "seq_length", "num_query_groups"),
     *("rotary_base", "rotary_percent", "seq_len_interpolation_factor", "moe_router_topk_scaling_factor"),
-    *("moe_router_num_groups", "moe_router_group_topk"),
+    *("moe_router_num_groups", "moe_router_group_topk", "moe_router_pre_softmax"),
 }
 #: Precision, initialisation, and what only training or an option that is refused reads.
 NO_EFFECT = {
