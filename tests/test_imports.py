@@ -20,6 +20,7 @@ LAYERS = """
     hooks
     train
     plan inspection study demo
+    check
     cli
 """
 LAYER = {part: number for number, line in enumerate(LAYERS.split("\n")) for part in line.split()}

@@ -65,7 +65,8 @@ class Config:
     balancer: Balancer = DEFAULT_BALANCER
     schedule: list[GainChange] = field(default_factory=list)
     architecture: Literal["qwen3.8-next", "qwen3-next", "megatron"] = "qwen3.8-next"
-    kernels: Literal["auto", "megatron"] = "auto"
+    #: `fused` is `auto`, with the kernels that have yet to pass and win on a GPU.
+    kernels: Literal["auto", "fused", "megatron"] = "auto"
     device: Literal["auto", "cuda", "cpu"] = "auto"
     #: Data sets, or weights and data sets in turn.
     data: list[str] = field(default_factory=list)

@@ -101,7 +101,7 @@ def count_parameters(config: Config, vocabulary: int) -> ParamCount:
         shape=model.config,
         vocabulary=vocabulary,
         gated_residual=config.architecture == "qwen3.8-next",
-        fast_path=config.kernels == "auto" and config.architecture != "megatron",
+        fast_path=config.kernels != "megatron" and config.architecture != "megatron",
         tied=model.share_embeddings_and_output_weights,
         embedding=count(model.embedding.named_parameters()),
         layers=[layer(module) for module in model.decoder.layers],

@@ -165,9 +165,10 @@ def _model_config(config: Config, args: Namespace, notes: list[str]) -> Any:
             )
         upstream.send_all_streams_between_stages(STREAMS)
     values = vars(model.transformer) | vars(args)
-    fallbacks = stock_parts(values) if config.kernels == "auto" else {}
-    model.stock_parts = list(fallbacks) if config.kernels == "auto" else list(PARTS)
-    notes += [f"kernels=auto keeps Megatron's {part}, because of {flag}." for part, flag in fallbacks.items()]
+    fallbacks = stock_parts(values) if config.kernels != "megatron" else {}
+    model.stock_parts = list(fallbacks) if config.kernels != "megatron" else list(PARTS)
+    for part, flag in fallbacks.items():
+        notes.append(f"kernels={config.kernels} keeps Megatron's {part}, because of {flag}.")
     if args.transformer_impl == "local" and (names := table.switched_on(values, stock="attention")):
         notes.append(f"Because of {names[0]}, attention is Megatron's, which holds all scores in memory.")
     return model
