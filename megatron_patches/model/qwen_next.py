@@ -25,6 +25,8 @@ class QwenNextConfig(GPTModelConfig):
     gated_residual: bool = True
     #: The parts that stay Megatron's own.
     stock_parts: list[str] = field(default_factory=list)
+    #: `kernels: fused`. The builder copies it to the transformer's config, where every module finds it.
+    fused_kernels: bool = False
 
 
 class QwenNextModel(FusedLossModel):
@@ -77,6 +79,7 @@ class QwenNextBuilder(GPTModelBuilder):
         if post_process is None:
             post_process = stages.is_vp_last_stage(vp_stage, chunks) and stages.is_pp_last_stage(pipeline)
 
+        config.fused_kernels = model.fused_kernels
         specs = LayerSpecs(config, model.gated_residual, model.stock_parts)
         first = get_transformer_layer_offset(config, vp_stage, pipeline.rank())
         layers = specs.backbone()[first : first + get_num_layers_to_build(config, vp_stage, pipeline.rank())]
