@@ -43,7 +43,7 @@ class Plan:
         return (self.param_count.backbone + self.param_count.mtp).total * checkpoint_bytes(self.flags)
 
 
-def plan_job(config: Config, gpus: int, gpu_memory: float) -> Plan:
+def plan_job(config: Config, gpus: int, gpu_memory: float, ready: bool, image: str | None) -> Plan:
     user = read_flags(config.megatron)
     layout.check_values(user)
     config, data, notes = _with_data_if_here(replace(config, megatron=user))
