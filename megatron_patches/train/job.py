@@ -167,6 +167,7 @@ def _model_config(config: Config, args: Namespace, notes: list[str]) -> Any:
     values = vars(model.transformer) | vars(args)
     fallbacks = stock_parts(values) if config.kernels != "megatron" else {}
     model.stock_parts = list(fallbacks) if config.kernels != "megatron" else list(PARTS)
+    model.fused_kernels = config.kernels == "fused"
     for part, flag in fallbacks.items():
         notes.append(f"kernels={config.kernels} keeps Megatron's {part}, because of {flag}.")
     if args.transformer_impl == "local" and (names := table.switched_on(values, stock="attention")):
