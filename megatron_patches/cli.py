@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 ConfigName = Annotated[
-    str, Argument(metavar="CONFIG", help="A YAML file, or a preset such as tiny or small-top3.")
+    str, Argument(metavar="CONFIG", help="A YAML file, a run folder, or a preset such as tiny.")
 ]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="For example balancer=sign.")]
 
@@ -105,12 +105,18 @@ def plan(
     gpus: Annotated[int, Option(min=1, help="The number of GPUs in the whole job.")] = 1,
     gpu_memory: Annotated[float, Option(min=1, help="Memory of one GPU, in GiB.")] = 79.0,
     flags: Annotated[bool, Option("--flags", help="Also print the exact Megatron flags.")] = False,
+    ready: Annotated[
+        bool, Option("--ready", help="The job is about to be submitted: it needs data, and its packages.")
+    ] = False,
+    image: Annotated[
+        str | None, Option(help="The container that the job runs in, whose packages are not checked.")
+    ] = None,
 ) -> None:
     """Check a config and a layout, and estimate its size. Needs no GPU."""
     from megatron_patches.config import load_config
     from megatron_patches.plan import print_plan
 
-    print_plan(load_config(config, overrides or ()), gpus, gpu_memory, flags)
+    print_plan(load_config(config, overrides or ()), gpus, gpu_memory, flags, ready, image)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
