@@ -6,6 +6,9 @@ comma := ,
 # fla's kernels only run on a GPU.
 GPU := $(if $(shell command -v nvidia-smi),gpu)
 INSTALL = $(UV) pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable
+# Transformer Engine's Python without its compiled parts, in a folder that only tests/support/te reads.
+TE_VERSION := 2.18.0
+TE := .venv/transformer-engine/transformer_engine-$(TE_VERSION).dist-info
 
 # uv does not read pip's settings; carry its index over.
 PIP_INDEX_URL ?= $(shell $(PYTHON) -m pip config get global.index-url 2>/dev/null)
@@ -13,13 +16,16 @@ ifneq ($(PIP_INDEX_URL),)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: demo test test-newest test-versions test-megatron test-matrix test-slurm soak lint install dev constraints
+.PHONY: demo test test-te test-newest test-versions test-megatron test-matrix test-slurm soak lint install dev constraints
 
 demo: install
 	@$(BIN)/idbal demo
 
 test: dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron)"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron or te)"
+
+test-te: dev $(TE)
+	$(BIN)/pytest -n 2 --dist worksteal -m "te and not matrix" tests/te
 
 test-newest: dev
 	$(BIN)/pytest -m newest
@@ -30,7 +36,7 @@ test-versions: dev
 test-megatron: dev
 	$(BIN)/pytest -m megatron
 
-test-matrix: dev
+test-matrix: dev $(TE)
 	$(BIN)/pytest -m matrix
 
 test-slurm: dev
@@ -63,6 +69,10 @@ $(UV):
 .venv/installed-dev: .venv/installed
 	$(INSTALL) ".[dev$(if $(GPU),$(comma)gpu)]"
 	@touch $@
+
+$(TE): | .venv/installed
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --compile-bytecode --target $(@D) \
+		transformer-engine==$(TE_VERSION)
 
 # After changing pyproject.toml. Keeps the existing pins where it can.
 constraints: | $(UV)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from tests.support import te
 from tests.training.nano import train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -15,7 +16,13 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_T
 os.environ.pop("WANDB_API_KEY", None)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "te: runs Transformer Engine's Python on a CPU; run by `make test-te`")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("te") and not te.FOLDER.is_dir():
+        pytest.skip("runs in `make test-te`")
     if item.get_closest_marker("gpu") and not os.environ.get("IDBAL_TEST_GPU"):
         pytest.skip("runs in scripts/gpu_check.py")
 

@@ -14,7 +14,7 @@ if os.environ.get("IDBAL_TEST_GPU"):
     import torch  # Megatron's imports may start CUDA, which does not survive a fork
 else:
     for library in ("transformer_engine", "apex", "amp_C", "fla"):
-        sys.modules[library] = None
+        sys.modules.setdefault(library, None)
     import megatron.core.tokenizers.text  # imports transformers: half of a short run's time
     import megatron.training.arguments
     import megatron.training.datasets.providers

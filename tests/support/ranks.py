@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
@@ -13,10 +13,13 @@ import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
-
+# Megatron chooses its layers and its Adam when it is imported, so Transformer Engine needs a second server.
+_te_server = multiprocessing.forkserver.ForkServer()
+_te_server.set_forkserver_preload(["tests.support.te.preload"])
 
 # Each pytest worker has ports of its own, below those that the kernel hands to other sockets at any time.
 _FIRST_PORT = 10_000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
@@ -50,21 +53,27 @@ class Outcome:
 
 
 class Ranks:
-    """Like torchrun, it kills the other ranks once one has failed."""
+    """Like torchrun, it kills the other ranks once one has failed.
 
-    def __init__(self, function, *args, ranks=1, env=None, **kwargs):
+    With `te`, the ranks run Transformer Engine's Python on the CPU. `env` may be a function of the rank.
+    """
+
+    def __init__(self, function, *args, ranks=1, env=None, te=False, **kwargs):
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         shared = dict(
             os.environ, WORLD_SIZE=str(ranks), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
         )
-        shared |= env or {}
-        self.processes = [
-            _context.Process(target=_main, args=(function, args, kwargs, shared, rank, self.folder))
-            for rank in range(ranks)
-        ]
-        for process in self.processes:
-            process.start()
+        self.processes = []
+        for rank in range(ranks):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            own |= env(rank) if callable(env) else env or {}
+            arguments = (function, args, kwargs, own, te, self.folder)
+            self.processes.append(_context.Process(target=_main, args=arguments))
+        connect = (_te_server if te else multiprocessing.forkserver).connect_to_new_process
+        with mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect):
+            for process in self.processes:
+                process.start()
 
     def wait(self, timeout=300, kill_others=True):
         deadline, failed_at = time.monotonic() + timeout, None
@@ -96,9 +105,10 @@ def _die_with_the_test():
     os._exit(1)
 
 
-def _main(function, args, kwargs, env, rank, folder):
+def _main(function, args, kwargs, env, te, folder):
+    rank = env["RANK"]
     os.environ.clear()
-    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
+    os.environ.update(env)
     log = os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -107,6 +117,10 @@ def _main(function, args, kwargs, env, rank, folder):
 
     torch.set_num_threads(1)
     try:
+        if te:  # the server passes over a preload that cannot be imported
+            from tests.support.te.preload import ENVIRONMENT
+
+            os.environ.update(ENVIRONMENT)
         (folder / f"{rank}.pickle").write_bytes(pickle.dumps(function(*args, **kwargs)))
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
