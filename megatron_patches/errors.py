@@ -14,8 +14,9 @@ class NotFinite(UserError):
     def __init__(self, what: str, value: object, step: int) -> None:
         super().__init__(
             f"The {what} is {value} at step {step}; the step is not saved. If a resume repeats this, "
-            "continue in a new run.dir with megatron.load, and add "
-            f"megatron.iterations_to_skip={step}, or a lower megatron.lr and megatron.no_load_optim=true."
+            "go on without its batch: idbal train RUN run.dir=NEW megatron.load=RUN "
+            f"megatron.iterations_to_skip={step}, perhaps with an earlier megatron.ckpt_step or a lower "
+            "megatron.lr."
         )
 
 

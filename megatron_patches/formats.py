@@ -43,6 +43,8 @@ class Format:
 
 
 RUN = Format("run folder", "run.json", 1)
+#: In a run folder: the resolved config of its last job.
+CONFIG_FILE = "config.yaml"
 STUDY = Format("study", "study.json", 1, ("settings",))
 PREPARED = Format(
     "prepared data set",

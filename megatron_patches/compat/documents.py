@@ -118,17 +118,3 @@ def rotate_by_position_ids() -> None:
             table = model.rotary_pos_emb(len(angles) * model.config.context_parallel_size, packed_seq=True)
             angles = (table if isinstance(table, Tensor) else table[0])[positions_BS.T, 0]
         return (embedded, angles, *rest)
-
-
-@functools.cache
-def skip_steps_on_every_rank() -> None:
-    """Advance every rank's loader for `iterations_to_skip`, and not only the first tensor rank's."""
-    from megatron.core.num_microbatches_calculator import get_num_microbatches
-    from megatron.core.rerun_state_machine import get_rerun_state_machine
-    from megatron.training import training
-
-    @around(training, "dummy_train_step", "data_iterator")
-    def skip(original: Callable[..., Any], data_iterator: Any) -> None:
-        while get_rerun_state_machine().should_run_forward_backward(data_iterator):
-            for _ in range(get_num_microbatches()):
-                next(data_iterator)

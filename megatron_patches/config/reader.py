@@ -12,12 +12,18 @@ from omegaconf.errors import OmegaConfBaseException
 
 from megatron_patches.balancers import DEFAULT_BALANCER
 from megatron_patches.errors import UserError, unknown
+from megatron_patches.formats import CONFIG_FILE, RUN
 
 PRESET_DIR = Path(__file__).parent.parent / "configs"
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_NODES = 50_000  # with aliases expanded
 MAX_FILES = 64  # read through `extends`
+#: Megatron's flags that say where a run's first job starts, and how it reads that checkpoint.
+START_FLAGS = (
+    *("load", "pretrained_checkpoint"),
+    *("ckpt_step", "finetune", "no_load_optim", "no_load_rng", "override_ckpt_iteration"),
+)
 
 # YAML 1.1 reads 030000 as 12288, and 1:30 as 90.
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0_*[0-9][0-9_]*|[0-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9_]*)?)")
@@ -90,16 +96,57 @@ def _merge_mappings(base: Tree, update: Tree) -> Tree:
 
 
 def locate(name: str, beside: Path, exclude: Path | None = None) -> Path:
-    """A file relative to `beside`, or else a preset. `exclude` lets tiny.yaml extend the preset `tiny`."""
+    """A file relative to `beside`, or else a preset, or else the config of a run folder.
+
+    `exclude` lets tiny.yaml extend the preset `tiny`.
+    """
     for path in (beside / Path(name).expanduser(), beside / f"{name}.yaml"):
         if path.is_file() and (path.resolve() != exclude or path.name == Path(name).name):
             return path.resolve()
     shipped = {canonical(stem): path for stem, path in presets().items()}
     if canonical(name) in shipped:
         return shipped[canonical(name)].resolve()
+    if is_runs_config(saved := beside / Path(name).expanduser() / CONFIG_FILE):
+        return saved.resolve()
+    if (beside / name).is_dir():
+        raise UserError(f"{beside / name} is a folder without a run. Name a config file or a preset.")
     if "/" in name or name.lower().endswith((".yaml", ".yml")):
         raise UserError(f"The config file {beside / name} does not exist.")
     raise unknown("preset", name, presets())
+
+
+def is_runs_config(path: Path) -> bool:
+    return path.name == CONFIG_FILE and path.is_file() and path.with_name(RUN.file).is_file()
+
+
+def saved_folder(folder: Path) -> str | None:
+    """The `run.dir` that a run folder's last job was given. The folder may have moved since."""
+    return _run_dir(_read_one(folder / CONFIG_FILE)) if is_runs_config(folder / CONFIG_FILE) else None
+
+
+def _run_dir(tree: Tree) -> str | None:
+    return tree["run"].get("dir") if isinstance(tree.get("run"), dict) else None
+
+
+def _where_it_is(tree: Tree, folder: Path) -> Tree:
+    """A config in a run folder means that folder, with all that lies in it, wherever it is now."""
+    if not (old := _run_dir(tree)) or old != saved_folder(folder):
+        return tree
+    new = str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+
+    def moved(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: value if key in START_FLAGS else moved(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return list(map(moved, node))
+        return new + node[len(old) :] if isinstance(node, str) and node.startswith(f"{old}/") else node
+
+    return moved(tree) | {"run": tree["run"] | {"dir": new}}
+
+
+def _read_one(path: Path) -> Tree:
+    with path.open("rb") as file:
+        return _normalise(_parse(file.read(MAX_BYTES + 1), str(path)), str(path))
 
 
 def _read_file(path: Path, chain: tuple[Path, ...], opened: list[Path]) -> Tree:
@@ -108,8 +155,7 @@ def _read_file(path: Path, chain: tuple[Path, ...], opened: list[Path]) -> Tree:
     opened.append(path)
     if len(opened) > MAX_FILES:
         raise UserError(f"'extends' reads more than {MAX_FILES} files.")
-    with path.open("rb") as file:
-        own = _normalise(_parse(file.read(MAX_BYTES + 1), str(path)), str(path))
+    own = _where_it_is(_read_one(path), path.parent)
     parents = own.pop("extends", None) or []
     tree: Tree = {}
     for parent in parents if isinstance(parents, list) else [parents]:

@@ -11,7 +11,16 @@ from typing import Any, Literal
 
 from megatron_patches.balancers import DEFAULT_BALANCER, Balancer
 from megatron_patches.balancers.lookup import config_name, find_balancer, is_import_path
-from megatron_patches.config.reader import Tree, canonical, locate, merge, read_tree
+from megatron_patches.config.reader import (
+    START_FLAGS,
+    Tree,
+    apply_overrides,
+    canonical,
+    is_runs_config,
+    locate,
+    merge,
+    read_tree,
+)
 from megatron_patches.config.values import build, convert
 from megatron_patches.errors import UserError, unknown
 
@@ -93,9 +102,13 @@ class Config:
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """The config in a file or preset, with `key=value` overrides applied."""
-    name = locate(str(source), Path()).stem
-    config = build_config({"experiment": name} | read_tree(source, overrides))
+    """The config in a file, run folder or preset, with `key=value` overrides applied."""
+    path, overrides = locate(str(source), Path()), list(overrides)
+    tree, given = read_tree(path), apply_overrides({}, overrides).get("megatron")
+    if is_runs_config(path) and isinstance(given, dict) and any(map(given.get, START_FLAGS[:2])):
+        for name in START_FLAGS:  # how that run began says nothing of this start
+            tree.get("megatron", {}).pop(name, None)
+    config = build_config({"experiment": path.stem} | apply_overrides(tree, overrides))
     return config.in_folder(config.run.dir or default_folder(config, config.to_tree()))
 
 
@@ -138,6 +151,12 @@ def _build_balancer(tree: Tree) -> tuple[Balancer, list[GainChange]]:
 
 
 def default_folder(config: Config, settings: Tree) -> str:
-    """Name a run folder after a hash of the settings, so that only the same command resumes it."""
+    """Name a run folder after a hash of the settings."""
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     return f"runs/{config.experiment}-{config.balancer.name}-{digest[:6]}"
+
+
+def has_default_folder(config: Config) -> bool:
+    """Whether `load_config` has chosen the folder."""
+    unset = replace(config, run=replace(config.run, dir=""))
+    return config.run.dir == default_folder(unset, unset.to_tree())

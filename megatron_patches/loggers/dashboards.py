@@ -129,7 +129,7 @@ class Wandb(Dashboard):
             self.log({"loads/heat_map": heat_map(counts_RE)}, step)
 
     def alarm(self, alarm: Alarm) -> None:
-        self.run.alert(title=f"Routing: {alarm.kind}", text=alarm.message, level="WARN")
+        self.run.alert(title=f"Training: {alarm.kind}", text=alarm.message, level="WARN")
 
     def flush(self) -> None:
         self.run.summary.update(self.summary.values())

@@ -5,6 +5,7 @@ from typing import Any
 from megatron_patches.errors import UserError
 from megatron_patches.metrics.alarms import Alarm, Alarms
 from megatron_patches.metrics.signals import Array, Monitor, table_fields, violations
+from megatron_patches.metrics.spikes import Spikes
 from megatron_patches.runs.folder import RunFolder
 from megatron_patches.runs.store import Table
 from megatron_patches.tallies import TALLIES
@@ -38,6 +39,7 @@ class Recorder:
         monitor: Monitor,
         alarms: Alarms,
         listeners: list[Listener],
+        spikes: Spikes | None = None,
     ) -> None:
         if folder.finished_step > start_step:
             raise UserError(
@@ -53,6 +55,8 @@ class Recorder:
             table.rewind(start_step)
         folder.describe(**routers, tables=fields)
         self.validated_step = int(self.tables["validation"].read()["step"].max(initial=0))
+        self.spikes = spikes or Spikes()
+        self.spikes.start(self.tables["steps"].read())
         for listener in listeners:
             listener.start(folder.info, self.tables["steps"].read())
 
@@ -65,7 +69,7 @@ class Recorder:
         if step % self.loads_every == 0:
             self.tables["loads"].append({"step": step, "counts": counts_RE, "bias": bias_RE})
         records = self.tables["steps"].append(values)
-        alarms = self.alarms.check(records[0])
+        alarms = self.alarms.check(records[0]) + self.spikes.check(records[0])
         for listener in self.listeners:
             listener.step(records, counts_RE)
             for alarm in alarms:

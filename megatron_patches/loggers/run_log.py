@@ -1,6 +1,7 @@
 """All that a trainer does to record a run: claim its folder, and pass it each step's tensors."""
 
 import functools
+import shlex
 import sys
 from dataclasses import MISSING, fields
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megatron_patches.balancing import Controller
+from megatron_patches.checkpoint import find
 from megatron_patches.config import Config
 from megatron_patches.errors import UserError
 from megatron_patches.loggers.async_host_copy import AsyncHostCopy
@@ -19,7 +21,8 @@ from megatron_patches.loggers.failsafe import Failsafe
 from megatron_patches.loggers.recorder import Listener, Recorder
 from megatron_patches.metrics.alarms import Alarms
 from megatron_patches.metrics.signals import Array, Monitor
-from megatron_patches.runs.folder import FlagIdentity, RunFolder
+from megatron_patches.metrics.spikes import Spikes
+from megatron_patches.runs.folder import CHECKPOINTS, FlagIdentity, RunFolder
 
 
 class RunLog:
@@ -67,7 +70,8 @@ class RunLog:
             listeners.append(TensorBoard(tensorboard))
         routers = self._controller.description
         alarms = Alarms(routers, self.config.balancer, self.config.run.window)
-        self.recorder = Recorder(self.folder, routers, step, self._monitor, alarms, listeners)
+        spikes = Spikes(self._way_back)
+        self.recorder = Recorder(self.folder, routers, step, self._monitor, alarms, listeners, spikes)
         history = self.recorder.tables["steps"].read()
         step, self._tokens = map(int, history[["step", "tokens"]][-1]) if len(history) else (step, tokens)
         return step
@@ -104,6 +108,20 @@ class RunLog:
             self._host_copy.wait()
             self.recorder.flush()
 
+    def _way_back(self, step: int) -> str:
+        """The command that trains on from the last checkpoint before `step`, without that step's batch."""
+        steps = map(find.step_of, find.newest_first(self.folder.path / CHECKPOINTS))
+        if not self.config.megatron or not (saved := next((saved for saved in steps if saved < step), None)):
+            return ""
+        skipped = [later for later in self.config.megatron.get("iterations_to_skip") or () if later > saved]
+        run = str(self.folder.path)
+        settings = [f"run.dir={self.folder.path.resolve()}-from-{saved}", f"megatron.load={run}"]
+        settings += [
+            f"megatron.ckpt_step={saved}",
+            f"megatron.iterations_to_skip={_ranges([*skipped, step])}",
+        ]
+        return f"If it does not recover, go back: idbal train {shlex.join([run, *settings])}"
+
     def _record(
         self, values: dict[str, Any], uncounted: int, sums_RX: Array, bias_RE: Array, **arrived: Array
     ) -> None:
@@ -113,3 +131,9 @@ class RunLog:
             raise UserError(f"Balancer '{name}' has made a bias that is not finite at step {step}.")
         self._tokens += uncounted + int(sums_RX[0, : bias_RE.shape[1]].sum()) // self._monitor.topk
         self.recorder.step(values | arrived | {"tokens": self._tokens}, sums_RX, bias_RE)
+
+
+def _ranges(steps: list[int]) -> str:
+    ordered = np.unique(steps)
+    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

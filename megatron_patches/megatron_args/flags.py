@@ -18,6 +18,7 @@ from megatron_patches.errors import UserError, unknown
 
 #: Megatron's name for an argument (its argparse `dest`), and the value.
 Flags = dict[str, Any]
+MAX_SKIPPED_STEPS = 20_000
 
 
 @functools.cache
@@ -46,6 +47,8 @@ def read_flags(settings: dict[str, Any]) -> Flags:
         if value is not None and action.nargs == 0:
             value = convert(value, bool, f"megatron.{key}")
             value = value if option is None else value == _sets(action, option)
+        elif value is not None and action.dest == "iterations_to_skip":
+            value = _steps(value, f"megatron.{key}")
         elif value is not None:
             value = _typed(action, value, f"megatron.{key}")
         flags[action.dest] = value
@@ -128,6 +131,22 @@ def _sets(action: argparse.Action, option: str) -> bool:
     if isinstance(action, argparse.BooleanOptionalAction):
         return not option.startswith("--no-")
     return bool(action.const)
+
+
+def _steps(value: Any, key: str) -> list[int]:
+    """Step numbers, from numbers and ranges such as `4100-4300`, in a list or between commas."""
+    steps: list[int] = []
+    for part in re.split(
+        r"[,\s]+", ",".join(map(str, value if isinstance(value, list) else [value])).strip()
+    ):
+        first, dash, last = part.partition("-")
+        ends = [convert(end, int, key) for end in (first, last if dash else first)] if first else [0, 0]
+        if part and not 1 <= ends[0] <= ends[1]:
+            raise UserError(f"{key} takes steps from 1 and rising ranges, as in 17,4100-4300; got '{part}'.")
+        if len(steps) + ends[1] - ends[0] >= MAX_SKIPPED_STEPS:
+            raise UserError(f"{key} has more than the limit of {MAX_SKIPPED_STEPS:,} steps.")
+        steps += range(ends[0], ends[1] + 1) if part else ()
+    return steps
 
 
 def _typed(action: argparse.Action, value: Any, key: str) -> Any:

@@ -14,11 +14,11 @@ from megatron_patches.checkpoint import find
 from megatron_patches.config import Config
 from megatron_patches.config.reader import read_tree
 from megatron_patches.errors import UserError
-from megatron_patches.formats import RUN
+from megatron_patches.formats import CONFIG_FILE, RUN
 from megatron_patches.megatron_args import batches, documents, support, table
 from megatron_patches.megatron_args.flags import Flags, default_of, is_default, is_flag, plain
 from megatron_patches.megatron_args.parallel import CP, EP, PP, TP
-from megatron_patches.runs.folder import CONFIG_FILE, FLAG
+from megatron_patches.runs.folder import FLAG
 
 #: In run.json: the fixed arguments that `settings` leaves out, and the flags that the user has set.
 UNLISTED, GIVEN = "unlisted_flags", "given_flags"

@@ -27,10 +27,11 @@ def check_optimizer_can_load(checkpoint: Path, args: Namespace, model: Any) -> N
         raise refusal(checkpoint, "it was saved without one", flat=False)
     if changes := _changes(saved, args, table.names(optimizer="kind")):
         raise refusal(checkpoint, f"the kind of optimizer changes ({', '.join(changes)})", flat=False)
-    # Megatron finds a saved parameter group by its learning rates, and keeps its other settings.
-    settings = [
-        name for name in table.names(optimizer="settings") if not table.entry(name).is_idle(vars(args))
-    ]
+    settings = table.names(optimizer="settings")
+    has_other_groups = (getattr(saved, "decoupled_lr", None) is None) != (args.decoupled_lr is None)
+    if has_other_groups or not args.override_opt_param_scheduler:
+        settings += table.names(optimizer="rate")
+    settings = [name for name in settings if not table.entry(name).is_idle(vars(args))]
     if changes := _changes(saved, args, settings):
         raise refusal(checkpoint, f"it holds other settings ({', '.join(changes)})", flat=False)
     if hasattr(saved, ETP) and _has_expert_optimizer(saved) != _has_expert_optimizer(args):

@@ -43,9 +43,13 @@ _INTERLEAVING = (
 DATA_FLAGS = ("data_path", "train_data_path", "data_args_path", "per_split_data_args_path", "mock_data")
 
 
+def default_flags(architecture: str) -> Flags:
+    return _DEFAULTS | ({} if architecture == "megatron" else _QWEN_DEFAULTS)
+
+
 def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -> Flags:
     support.refuse_flags(config.architecture, user, hardware.transformer_engine)
-    flags = _DEFAULTS | hardware.defaults() | ({} if config.architecture == "megatron" else _QWEN_DEFAULTS)
+    flags = default_flags(config.architecture) | hardware.defaults()
     folder = Path(config.run.dir).absolute()
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
     if user.get("fp16"):

@@ -11,6 +11,7 @@
 #   stock      the part of our model that gives way to Megatron's own.
 #   export     refuse: transformers has no equivalent.
 #   optimizer  what a saved optimizer state shares with the job that loads it: kind, settings or order.
+#              A rate may differ, if the job overrides the saved schedule.
 #   derived    true: no flag sets it.
 #
 # `stock` and `export` apply when a flag is on: neither null nor false, or, if it is written `name=a|b`,
@@ -171,8 +172,8 @@
 # The optimizer and its schedule.
 # Another optimizer would take a stack of experts for one matrix.
 - {role: training, resume: fixed, optimizer: kind, stock: experts, flags: optimizer=adam|sgd}
-- {role: training, resume: fixed, optimizer: settings, flags: lr min_lr decoupled_lr}
-- {role: training, resume: fixed, optimizer: settings, needs: [decoupled_lr], flags: decoupled_min_lr}
+- {role: training, resume: fixed, optimizer: rate, flags: lr min_lr decoupled_lr}
+- {role: training, resume: fixed, optimizer: rate, needs: [decoupled_lr], flags: decoupled_min_lr}
 - {role: training, resume: fixed, optimizer: settings, needs: [optimizer!=sgd|lion],
    flags: adam_beta1 adam_beta2 adam_eps}
 - {role: training, resume: fixed, optimizer: settings, needs: [optimizer=sgd], flags: sgd_momentum}

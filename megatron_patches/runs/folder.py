@@ -8,11 +8,11 @@ from typing import Any, Protocol
 from omegaconf import OmegaConf
 
 from megatron_patches.errors import UserError
-from megatron_patches.formats import RUN, write_atomically
+from megatron_patches.formats import CONFIG_FILE, RUN, write_atomically
 from megatron_patches.locks import lock
+from megatron_patches.runs import place
 from megatron_patches.runs.store import FINISHED_FILE
 
-CONFIG_FILE = "config.yaml"
 CHECKPOINTS = "checkpoints"
 CONTENT = "data_content"
 #: Starts the settings that are Megatron's flags.
@@ -52,27 +52,16 @@ class RunFolder:
     ) -> None:
         self.path = Path(config["run"]["dir"])
         self.config = config
-        settings, defaults = json.loads(json.dumps((settings, defaults or {})))
         known = (self.path / RUN.file).exists()
-        foreign = [] if known else [file for name in _OVERWRITTEN for file in self.path.glob(name)]
-        if foreign and not (self.path / RUN.file).exists():  # another job may just have begun
-            raise UserError(
-                f"{self.path} holds {foreign[0].name}, which is not from a run. Choose another run.dir."
-            )
+        refuse_foreign(self.path)
         self._lock = lock(self.path, f"{self.path} is in use by another job")
-        self.info: dict[str, Any] = {"wandb_id": os.urandom(6).hex()}
-        if (self.path / RUN.file).exists():
-            saved = RUN.read(self.path)
-            if self._has_trained():
-                before, now = saved["settings"], settings
-                if before.get("balancer") == now.get("balancer"):
-                    before = {key: value for key, value in defaults.items() if key in now} | before
-                if content and saved.get(CONTENT):
-                    before, now = before | {"data": saved[CONTENT]}, now | {"data": content}
-                _refuse_differences(self.path, before, now, flags.changes(saved) if flags else None)
-                self.info = saved
-        self.info |= {"settings": settings, "layout": layout, "experiment": config["experiment"]}
-        self.info |= {CONTENT: content} | (flags.facts if flags else {})
+        saved = same_run(self.path, settings, content, defaults, flags)
+        self.info: dict[str, Any] = saved
+        if not saved or place.is_copy(self.path, saved):
+            self.info["wandb_id"] = os.urandom(6).hex()
+        self.info |= {"settings": _as_json(settings), "layout": layout, "experiment": config["experiment"]}
+        self.info |= {CONTENT: content, place.PLACE: place.place_of(self.path)}
+        self.info |= flags.facts if flags else {}
         if not known:
             self.describe()
 
@@ -96,9 +85,43 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.close()
 
-    def _has_trained(self) -> bool:
-        steps = self.path / "steps.bin"
-        return (steps.exists() and steps.stat().st_size > 0) or any(self.path.glob(f"{CHECKPOINTS}/iter_*"))
+
+def refuse_foreign(path: Path) -> None:
+    """Refuse a place for a new run that holds someone else's files, or lies in another run."""
+    place.refuse_nesting(path)
+    foreign = [file for name in _OVERWRITTEN for file in path.glob(name)]
+    if foreign and not (path / RUN.file).exists():  # looked for last: another job may just have begun
+        raise UserError(f"{path} holds {foreign[0].name}, which is not from a run. Choose another run.dir.")
+
+
+def same_run(
+    path: Path,
+    settings: dict[str, Any],
+    content: list[str] | None = None,
+    defaults: dict[str, Any] | None = None,
+    flags: FlagIdentity | None = None,
+) -> dict[str, Any]:
+    """The run.json of the run that has trained in `path`, or nothing. Another run is refused.
+
+    It only reads. The arguments are those of `RunFolder`.
+    """
+    saved, steps = RUN.read(path) if (path / RUN.file).exists() else {}, path / "steps.bin"
+    if not saved or not (
+        (steps.exists() and steps.stat().st_size) or any(path.glob(f"{CHECKPOINTS}/iter_*"))
+    ):
+        return {}
+    place.refuse_shared(path, saved, CHECKPOINTS)
+    before, now = saved["settings"], _as_json(settings)
+    if before.get("balancer") == now.get("balancer"):
+        before = {key: value for key, value in _as_json(defaults or {}).items() if key in now} | before
+    if content and saved.get(CONTENT):
+        before, now = before | {"data": saved[CONTENT]}, now | {"data": content}
+    _refuse_differences(path, before, now, flags.changes(saved) if flags else None)
+    return saved
+
+
+def _as_json(settings: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(json.dumps(settings)))
 
 
 def dump_tree(tree: dict[str, Any]) -> str:

@@ -62,7 +62,8 @@ class Table:
         """End the table at `step`. The file is replaced, so that its readers are undisturbed."""
         kept = bisect.bisect_right(self.read()["step"], step) if step else 0
         size = kept * self.dtype.itemsize
-        if self.path.exists() and self.path.stat().st_size > size:
+        # After `cp -al`, appending would also write into the other folder's table.
+        if self.path.exists() and (self.path.stat().st_size > size or self.path.stat().st_nlink > 1):
             draft = Path(shutil.copyfile(self.path, self.path.with_suffix(".partial")))
             with draft.open("r+b") as file:
                 file.truncate(size)

@@ -14,7 +14,7 @@ from megatron.training import argument_utils
 from megatron.training.config.instantiate_utils import target_allowlist
 
 from megatron_patches.checkpoint import find
-from megatron_patches.compat import upstream
+from megatron_patches.compat import skipping, upstream
 from megatron_patches.config import Config
 from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
@@ -22,6 +22,7 @@ from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
 from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe, support, table
 from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
+from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, parse, read_flags
 from megatron_patches.megatron_args.identity import RunIdentity
 from megatron_patches.model.attention import causal_attention
@@ -29,7 +30,14 @@ from megatron_patches.model.fast_path import PARTS, stock_parts
 from megatron_patches.model.gated_residual import STREAMS
 from megatron_patches.model.qwen_next import QwenNextConfig
 from megatron_patches.runs.folder import CHECKPOINTS
+from megatron_patches.runs.place import run_around
 from megatron_patches.train import splits
+
+#: Flags that name where Megatron writes.
+_OUTPUT_FLAGS = (
+    *("tensorboard_dir", "data_cache_path", "config_logger_dir", "memory_snapshot_path"),
+    *("moe_routing_trace_path", "flight_recorder_dump_path", "logits_save_directory"),
+)
 
 
 @dataclass
@@ -56,9 +64,10 @@ def build_job(
 
     With `pretended_ranks` the job will not train here: it needs neither data nor the memory.
     """
-    user = read_flags(config.megatron)
+    user, config = read_flags(config.megatron), in_its_folder(config)
     support.refuse_flags(config.architecture, user, hardware.transformer_engine)
     layout.check_values(user)
+    _refuse_writing_into_other_runs(config, user)
     ranks, needs_data = pretended_ranks or int(os.environ.get("WORLD_SIZE", "1")), not pretended_ranks
     if needs_data:
         param_memory.refuse_if_too_large(user, hardware, ranks)
@@ -90,7 +99,7 @@ def build_job(
             ]
             args, flags = parse(flags | dict.fromkeys(kept), defaults=kept), flags | kept
         refuse_unsupported(args, config.balancer)
-        _check_skipped_steps(args)
+        _prepare_skipped_steps(args)
         documents.apply_patches(args, causal_attention)
         model = _model_config(config, args, notes)
         data_config = argument_utils.gpt_data_config_from_args(args)
@@ -137,18 +146,24 @@ def _select_data(config: Config, user: Flags, say: Callable[[str], None], needed
     return Selection(fingerprint=[f"{name}={user[name]}" for name in own])
 
 
-def _check_skipped_steps(args: Namespace) -> None:
+def _prepare_skipped_steps(args: Namespace) -> None:
     if batches.total_steps(vars(args)) in args.iterations_to_skip:
         raise UserError(
             "megatron.iterations_to_skip holds the last step, after which Megatron might not save. "
             "Change megatron.train_iters instead."
         )
-    inner_stages = args.pipeline_model_parallel_size > 2 or args.virtual_pipeline_model_parallel_size
-    if args.iterations_to_skip and inner_stages:
-        raise UserError(
-            "megatron.iterations_to_skip works with at most two pipeline stages and no interleaving: "
-            "Megatron skips a step by reading its data on every stage."
-        )
+    if args.iterations_to_skip:
+        skipping.skip_steps_in_every_layout()
+
+
+def _refuse_writing_into_other_runs(config: Config, user: Flags) -> None:
+    for name in filter(user.get, _OUTPUT_FLAGS):
+        run = run_around(Path(user[name]).expanduser() / "file")
+        if run and run != Path(config.run.dir).resolve():
+            raise UserError(
+                f"megatron.{name}={user[name]} is in the folder of another run, {run}. "
+                f"Set megatron.{name}={Path(config.run.dir, Path(user[name]).name)}."
+            )
 
 
 def _model_config(config: Config, args: Namespace, notes: list[str]) -> Any:

@@ -11,8 +11,6 @@ from megatron.training import get_run_config
 from megatron.training.datasets import providers
 from torch import Tensor
 
-from megatron_patches.compat.documents import skip_steps_on_every_rank
-
 #: Megatron's id for "no pad token".
 NO_PAD = -1
 
@@ -75,6 +73,5 @@ def build_gpt_datasets(samples: list[Any], vp_stage: int | None = None, data_con
     """Megatron's function of this name, with the class and on the ranks that the forward step expects."""
     if not every_rank_reads():
         return providers.build_gpt_datasets(samples, vp_stage, data_config=data_config)
-    skip_steps_on_every_rank()
     dataset_type, config, _ = (data_config or get_run_config().data).builder_inputs()
     return BlendedMegatronDatasetBuilder(_MASKED[dataset_type], samples, lambda: True, config).build()

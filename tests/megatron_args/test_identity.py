@@ -100,9 +100,11 @@ def test_each_parameter_group_keeps_its_rates_through_a_resume_an_extension_and_
     assert rates == [pytest.approx([low + share * (high - low) for high, low in bounds]) for share in shares]
 
     shutil.rmtree(copied)
-    train(*jobs[-1], *flags, "megatron.decoupled_lr=3e-2").refused(
-        "decoupled_lr: 0.01 -> 0.03", "no_load_optim"
-    )
+    # The embedding's rate falls below the others, so Megatron sorts the groups anew.
+    lower = ("megatron.lr=8e-4", "megatron.decoupled_lr=1e-4", "megatron.decoupled_min_lr=0")
+    (rates,) = train(*jobs[-1], *flags, *lower, probe=LearningRates()).ok().results[0]
+    bounds = [(1e-4, 0), (8e-4 / 4, 1e-4 / 4), (8e-4, 1e-4)]
+    assert rates == pytest.approx([low + shares[3] * (high - low) for high, low in bounds])
 
 
 def test_a_scripts_own_arguments_are_fixed_whatever_their_names(tmp_path):
