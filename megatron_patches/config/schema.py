@@ -79,9 +79,15 @@ class Config:
     device: Literal["auto", "cuda", "cpu"] = "auto"
     #: Data sets, or weights and data sets in turn.
     data: list[str] = field(default_factory=list)
+    #: Refuse a job that would read a data set more often. Without it, only `plan` has a limit.
+    max_epochs: float | None = None
     run: RunSettings = field(default_factory=RunSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
     megatron: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.max_epochs is not None and not self.max_epochs > 0:
+            raise ValueError(f"max_epochs must be positive, got {self.max_epochs}")
 
     def balancer_at(self, step: int) -> Balancer:
         """The rule for the update of `step`, with the gain schedule applied."""
@@ -98,6 +104,8 @@ class Config:
         tree["balancer"] = {"name": config_name(self.balancer), **tree["balancer"]}
         if schedule := tree.pop("schedule"):
             tree["balancer"]["schedule"] = schedule
+        if self.max_epochs is None:
+            del tree["max_epochs"]  # a default folder's name is a hash of this tree
         return tree
 
 

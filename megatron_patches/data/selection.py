@@ -64,7 +64,7 @@ def _add(selection: Selection, path: Path) -> None:
             f"data: {path} is not a prepared data set. Run: idbal prepare {path} --out data/corpus"
         )
     else:
-        raise UserError(f"data: {path} does not exist.")
+        raise UserError(f"data: {path} does not exist. Set data to a folder from `idbal prepare`.")
     selection.fingerprint.append(f"{name} ({len(read_tokens(str(prefix)))} tokens)")
     selection.data_path.append(str(prefix.absolute()))
     selection.prefixes.append(str(prefix.absolute()))

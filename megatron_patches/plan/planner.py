@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from pathlib import Path
 
 from megatron.training import global_vars
 
@@ -12,12 +13,15 @@ from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
 from megatron_patches.megatron_args import layout, recipe, support, table
+from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, read_flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
+from megatron_patches.plan import preflight
 from megatron_patches.plan.memory import Memory, estimate_memory
 from megatron_patches.plan.param_count import ParamCount, count_parameters
-from megatron_patches.train.job import build_job, megatron_refusals, start_step
+from megatron_patches.train.epochs import MAX_EPOCHS, check_epochs
+from megatron_patches.train.job import NO_DATA, Job, build_job, megatron_refusals, start_step
 
 #: The share of a GPU left for CUDA, NCCL, fragmentation, and experts that get more than the mean load.
 HEADROOM = 0.1
@@ -35,6 +39,8 @@ class Plan:
     flags: Flags
     param_count: ParamCount
     memory: Memory
+    #: How often the job reads each data set.
+    epochs: list[str]
     #: What could not be checked here.
     notes: list[str]
 
@@ -46,28 +52,31 @@ class Plan:
 def plan_job(config: Config, gpus: int, gpu_memory: float, ready: bool, image: str | None) -> Plan:
     user = read_flags(config.megatron)
     layout.check_values(user)
-    config, data, notes = _with_data_if_here(replace(config, megatron=user))
+    config = replace(in_its_folder(config), megatron=user)
+    notes = preflight.check_packages(config, user, ready, image)
+    has_data = bool(config.data) or any(map(user.get, recipe.DATA_FLAGS))
+    if ready and not has_data:
+        raise UserError(NO_DATA)
+    if ready:
+        preflight.require_writable(Path(config.run.dir))
+    data = select_data(user.get("data_path") or config.data, lambda line: None)
     flags = recipe.assemble(config, user, CLUSTER, data)
     param_count = count_parameters(config, _vocabulary(flags))
-    ahead = replace(config, megatron=layout.from_step(config.megatron, start_step(config, user)))
+    start = start_step(config, user)
+    ahead = replace(config, megatron=layout.from_step(user, start))
     planner = _Planner(ahead, data, param_count, gpu_memory * GIB)
     if problem := planner.problem({}, gpus):
         raise UserError(f"{problem} {planner.advice(gpus)}".strip())
+    job, epochs = _ask_megatron(config, gpus), []
+    if has_data:
+        preflight.check_data(job, image)
+        epochs = check_epochs(job.args, job.run_config.data.dataset, start, config.max_epochs or MAX_EPOCHS)
+    else:
+        notes.append("No data is set. To train, add data=FOLDER.")
     if unchecked := [name for name, value in user.items() if value and table.entry(name).is_unchecked]:
         notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
     notes += support.notes(config, user, flags)
-    return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), notes)
-
-
-def _with_data_if_here(config: Config) -> tuple[Config, Selection, list[str]]:
-    """The data may exist only on the cluster."""
-    try:
-        data = select_data(config.megatron.get("data_path") or config.data, lambda line: None)
-    except UserError as error:
-        flags = {name: value for name, value in config.megatron.items() if name != "data_path"}
-        return replace(config, data=[], megatron=flags), Selection(), [f"Planned without the data ({error})"]
-    known = data.data_path or any(config.megatron.get(name) for name in recipe.DATA_FLAGS)
-    return config, data, [] if known else ["No data is set. To train, add data=FOLDER."]
+    return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), epochs, notes)
 
 
 def _vocabulary(flags: Flags) -> int:
@@ -100,7 +109,7 @@ class _Planner:
         user = self.config.megatron | change
         if problem := layout.layout_problem(user, gpus):
             return problem
-        self._ask_megatron(user, gpus)
+        _ask_megatron(replace(self.config, megatron=user), gpus)
         if self.fits(change, gpus):
             return None
         memory = self.memory(change, gpus)
@@ -133,14 +142,16 @@ class _Planner:
         changes = (sizes | optimizer | recompute for sizes, optimizer, recompute in options)
         yield from sorted(changes, key=lambda change: _slowdown(user | change) + 0.01 * len(change))
 
-    def _ask_megatron(self, user: Flags, gpus: int) -> None:
-        """Raises what `idbal train` would."""
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # CUDA's own setting, which Megatron checks
-        global_vars.destroy_global_vars()
-        # Without Transformer Engine, some options of attention would rule out context parallelism.
-        rows = (row for row in map(table.entry, user) if not row.is_unchecked and row.stock != "attention")
-        config = replace(self.config, megatron={row.name: user[row.name] for row in rows})
-        build_job(config, Hardware(gpu="GPU"), lambda line: None, pretended_ranks=gpus)
+
+def _ask_megatron(config: Config, gpus: int) -> Job:
+    """The job without the flags that only a GPU machine can check. Raises what `idbal train` would."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # CUDA's own setting, which Megatron checks
+    global_vars.destroy_global_vars()
+    # Without Transformer Engine, some options of attention would rule out context parallelism.
+    user = config.megatron
+    rows = (row for row in map(table.entry, user) if not row.is_unchecked and row.stock != "attention")
+    config = replace(config, megatron={row.name: user[row.name] for row in rows})
+    return build_job(config, Hardware(gpu="GPU"), lambda line: None, pretended_ranks=gpus)
 
 
 def _slowdown(flags: Flags) -> float:

@@ -30,6 +30,7 @@ def describe(plan: Plan) -> str:
         if param_count.mtp.total
         else "none",
         "Tokens": f"{_count(tokens)}: {sizes} sequences of {length:,}",
+        **({"Data": f"\n{'':18}".join(plan.epochs)} if plan.epochs else {}),
         "Layout": f"data {replicas} x tensor {tp} x pipeline {pp} x context {cp}; experts over {ep}",
         "Micro-batches": f"{counts} a step on each GPU, of {flags['micro_batch_size']} sequence(s)",
         "Memory per GPU": f"about {_size(memory.total)} of {_size(plan.gpu_bytes)}"

@@ -20,7 +20,16 @@ from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import batches, documents, layout, param_memory, recipe, support, table
+from megatron_patches.megatron_args import (
+    batches,
+    documents,
+    layout,
+    packages,
+    param_memory,
+    recipe,
+    support,
+    table,
+)
 from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
 from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, parse, read_flags
@@ -32,7 +41,9 @@ from megatron_patches.model.qwen_next import QwenNextConfig
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.runs.place import run_around
 from megatron_patches.train import splits
+from megatron_patches.train.epochs import check_epochs
 
+NO_DATA = "No data is set. Run `idbal prepare`, then add data=FOLDER."
 #: Flags that name where Megatron writes.
 _OUTPUT_FLAGS = (
     *("tensorboard_dir", "data_cache_path", "config_logger_dir", "memory_snapshot_path"),
@@ -70,12 +81,15 @@ def build_job(
     _refuse_writing_into_other_runs(config, user)
     ranks, needs_data = pretended_ranks or int(os.environ.get("WORLD_SIZE", "1")), not pretended_ranks
     if needs_data:
+        packages.refuse_missing(user)
         param_memory.refuse_if_too_large(user, hardware, ranks)
-    layout.check_layout(layout.from_step(user, start_step(config, user)), ranks)
+    start = start_step(config, user)
+    layout.check_layout(layout.from_step(user, start), ranks)
     data = _select_data(config, user, say, needs_data)
     flags = recipe.assemble(config, user, hardware, data)
     flags |= splits.validation_flags(flags, user)
-    if not needs_data and not flags.get("tokenizer_type"):
+    has_data = any(map(flags.get, recipe.DATA_FLAGS))
+    if not has_data and not flags.get("tokenizer_type"):
         rows = flags.get("padded_vocab_size") or flags.get("vocab_size")
         if not rows:
             raise UserError("The vocabulary's size is unknown. Set data or megatron.padded_vocab_size.")
@@ -105,10 +119,12 @@ def build_job(
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
         run_config.validate()
-    if needs_data or data.prefixes:
+    if has_data:
         checks.require_whole(splits.local_prefixes(run_config.data.dataset))
         checks.common_tokenizer(splits.local_prefixes(run_config.data.dataset))
         splits.refuse_empty_parts(run_config.data.dataset)
+    if needs_data and config.max_epochs and args.rank == args.world_size - 1:
+        check_epochs(args, run_config.data.dataset, start, config.max_epochs)
     return Job(config, hardware, data, flags, args, run_config, notes)
 
 
@@ -140,7 +156,7 @@ def _select_data(config: Config, user: Flags, say: Callable[[str], None], needed
     if own and config.data not in ([], [builtin.NAME]):
         raise UserError(f"Both data and megatron.{own[0]} are set. Keep one.")
     if needed and not own and not config.data:
-        raise UserError("No data is set. Run `idbal prepare`, then add data=FOLDER.")
+        raise UserError(NO_DATA)
     if not own or own == ["data_path"]:
         return select_data(user.get("data_path") or config.data, say)
     return Selection(fingerprint=[f"{name}={user[name]}" for name in own])

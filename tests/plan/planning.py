@@ -5,18 +5,18 @@ from megatron_patches.errors import UserError
 from tests.support.ranks import on_ranks
 
 
-def plan(config, *overrides, gpus=64, memory=79.0):
+def plan(config, *overrides, gpus=64, memory=79.0, **options):
     """A summary of the plan, or the refusal's text."""
-    return on_ranks(_plan, config, overrides, gpus, memory).ok().results[0]
+    return on_ranks(_plan, config, overrides, gpus, memory, options).ok().results[0]
 
 
-def _plan(name, overrides, gpus, memory):
+def _plan(name, overrides, gpus, memory, options):
     import resource
 
     from megatron_patches.plan import make_plan
 
     try:
-        made = make_plan(load_config(name, overrides), gpus, memory)
+        made = make_plan(load_config(name, overrides), gpus, memory, **options)
     except UserError as error:
         return str(error)
     from megatron_patches.plan.memory import split_layers

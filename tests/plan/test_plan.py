@@ -55,11 +55,9 @@ def test_state_and_checkpoint_match_a_real_run(layout, ranks, tmp_path):
 
 def test_the_command_prints_a_plan_and_flags_for_gpus(tmp_path):
     command = [sys.executable, "-m", "megatron_patches", "plan", "small-top3", "--gpus", "64", "--flags"]
-    done = subprocess.run(
-        [*command, "data=only/on/the/cluster", "run.dir=my run"], cwd=tmp_path, capture_output=True, text=True
-    )
+    done = subprocess.run([*command, "run.dir=my run"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    for words in ("19.00B total", "125.83B", "8 a step", "at most 4 on disk", "Planned without the data"):
+    for words in ("19.00B total", "125.83B", "8 a step", "at most 4 on disk", "No data is set"):
         assert words in done.stdout
     flags = shlex.split(done.stdout.partition("fla:")[2])
     assert {"--bf16", "--distributed-backend=nccl", f"--save={tmp_path}/my run/checkpoints"} <= set(flags)

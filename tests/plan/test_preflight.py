@@ -1,0 +1,95 @@
+"""Nothing doomed reaches the queue: `plan` refuses it, and names a setting that works."""
+
+import re
+import shutil
+
+import pytest
+
+from megatron_patches.data.builtin import builtin_corpus
+from megatron_patches.data.indexed import read_tokens
+from megatron_patches.data.prepare import prepare
+from tests.plan.planning import plan as plan_on_64
+from tests.training.nano import NANO, train
+
+
+def plan(*overrides, gpus=1, **options):
+    return plan_on_64(NANO, *overrides, gpus=gpus, **options)
+
+
+def advised(refusal):
+    """The settings in a refusal's last sentence."""
+    assert isinstance(refusal, str), "it was accepted"
+    return re.findall(r"[\w.]+=[^\s,;]*[^\s,;.]", refusal.rpartition(". ")[2])
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return builtin_corpus(print)
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("other")
+    (folder / "text.jsonl").write_text("".join(f'{{"text": "line {n * n} of text"}}\n' for n in range(400)))
+    prepare([str(folder / "text.jsonl")], folder / "data", None, vocab_size=512, workers=1)
+    return folder / "data"
+
+
+def test_data_that_is_missing_mixed_changed_or_does_not_fit_is_refused(corpus, other, tmp_path):
+    changed = shutil.copytree(other, tmp_path / "changed")
+    with (changed / "tokens.bin").open("r+b") as file:
+        file.write(b"\x07\x00\x07\x00")
+    plain = (f"data={corpus}/tokens", "megatron.padded_vocab_size=4096")
+    for overrides, words in [
+        (["data=missing"], "missing does not exist"),
+        (["data=[]", "megatron.train_data_path=missing", *plain[1:]], "brings no tokenizer"),
+        ([f"data=[{corpus}, {other}]"], "have different tokenizers"),
+        ([f"data={changed}"], "holds other tokens"),
+        (
+            [*plain, "megatron.tokenizer_type=NullTokenizer", "megatron.vocab_size=100"],
+            "does not fit the data",
+        ),
+        (
+            [*plain, "megatron.tokenizer_type=Llama2Tokenizer", "megatron.tokenizer_model=gone.model"],
+            "gone.model does not exist",
+        ),
+        (
+            [*plain, "megatron.tokenizer_type=Llama2Tokenizer", f"megatron.tokenizer_model={NANO}"],
+            "cannot load the Llama2Tokenizer",
+        ),
+    ]:
+        assert words in plan(*overrides)
+
+
+def test_only_a_job_that_is_submitted_needs_data_and_a_place(tmp_path):
+    without = ("data=[]", "megatron.padded_vocab_size=1024")
+    assert "No data is set" in plan(*without)["text"]
+    assert "No data is set" in plan(*without, ready=True)
+    (tmp_path / "file").touch()
+    assert "cannot be written" in plan(f"run.dir={tmp_path}/file/run", ready=True)
+
+
+def test_far_too_many_epochs_are_refused_until_they_are_asked_for(other, tmp_path):
+    flags = (f"data={other}", "megatron.split=100,0,0", "megatron.eval_iters=0", "megatron.train_iters=90000")
+    epochs = 90_000 * 4 * 32 / len(read_tokens(f"{other}/tokens"))
+    refusal = plan(*flags)
+    assert f"{epochs:,.2f} epochs" in refusal
+    assert f"{epochs:,.2f} epochs" in plan(*flags, *advised(refusal))["text"]
+    train(tmp_path / "run", *flags, "max_epochs=2").refused("the limit is 2")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flag", ["optimizer=muon", "moe_token_dispatcher_type=flex", "enable_msc=true"])
+def test_a_missing_package_is_refused_unless_an_image_may_have_it(flag, tmp_path):
+    refusal = plan(f"megatron.{flag}")
+    assert "is not installed" in refusal
+    assert "fits" in plan(f"megatron.{flag}", *advised(refusal))["text"]
+    train(tmp_path / "run", f"megatron.{flag}").refused(refusal)
+    if "muon" in flag:
+        assert "that my.sqsh has" in plan(f"megatron.{flag}", ready=True, image="my.sqsh")["text"]
+
+
+def test_transformer_engines_flags_need_it_where_the_job_runs():
+    flag = "megatron.fp8=hybrid"
+    assert "needs Transformer Engine" in plan(flag, ready=True)
+    assert "fits" in plan(flag, ready=True, image="my.sqsh")["text"]
