@@ -119,6 +119,27 @@ def plan(
     print_plan(load_config(config, overrides or ()), gpus, gpu_memory, flags, ready, image)
 
 
+@app.command()
+def check(
+    config: ConfigName,
+    overrides: Overrides = None,
+    timeout: Annotated[
+        float, Option(min=1, help="Seconds after which one step, save or load counts as a hang.")
+    ] = 300,
+    scratch: Annotated[
+        Path | None,
+        Option(help="Where to save for a while; all nodes must see it.  [default: beside run.dir]"),
+    ] = None,
+) -> None:
+    """Try the nodes, links, kernels and the real model, and say what the run will cost.
+
+    Start it as you would start train. The run's folder is left alone. The status is 0 only if all passes.
+    """
+    from megatron_patches.check import command
+
+    raise typer.Exit(command.check(config, overrides or (), timeout, scratch))
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def wrap(
     arguments: Annotated[list[str], Argument(metavar="[KEY=VALUE]... SCRIPT [SCRIPT ARGUMENTS]...")],
