@@ -23,6 +23,9 @@ ROOT = Path(__file__).resolve().parent.parent
 THE_CONTAINERS_OWN = re.compile(r"(py)?torch(-triton)?|triton|numpy|apex|(nvidia|cuda|transformer-engine).*")
 #: These ask for torch or Triton by name, so pip must not look at their requirements.
 WITHOUT_REQUIREMENTS = {"megatron-core": ["packaging>=24.2"], "fla-core": ["einops"]}
+#: What Megatron needs for `async_save`; it replaces the container's. Nothing is built against it, and of its
+#: requirements saving uses only psutil. Its wheels need glibc 2.39, so pyproject.toml cannot ask for it.
+ASYNC_SAVE = "nvidia-resiliency-ext==0.7.1"
 #: For the tests that only run where Transformer Engine is.
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis"]
 
@@ -38,7 +41,7 @@ def pinned(names: set[str]) -> list[str]:
 def requirements() -> tuple[list[str], list[str]]:
     """Those that pip may resolve, and those to install on their own."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    resolved, alone = list(TEST_TOOLS), []
+    resolved, alone = [*TEST_TOOLS, "psutil"], []
     for requirement in project["dependencies"] + project["optional-dependencies"]["gpu"]:
         if (name := name_of(requirement)) in WITHOUT_REQUIREMENTS:
             alone += pinned({name})  # of the releases of megatron-core that we allow, only this one trains
@@ -50,7 +53,8 @@ def requirements() -> tuple[list[str], list[str]]:
 
 def containers_own() -> set[str]:
     installed = (f"{package.name}=={package.version}" for package in distributions())
-    return {pin for pin in installed if THE_CONTAINERS_OWN.fullmatch(name_of(pin))}
+    own = (pin for pin in installed if THE_CONTAINERS_OWN.fullmatch(name_of(pin)))
+    return {pin for pin in own if name_of(pin) != name_of(ASYNC_SAVE)}
 
 
 def pip_install(*arguments: str, constraints: Iterable[str] = ()) -> None:
@@ -71,7 +75,7 @@ def install_dependencies() -> None:
         pip_install("--dry-run", "--quiet", "--report", report.name, *resolved, constraints=kept)
         changed = {name_of(item["metadata"]["name"]) for item in json.load(report)["install"]}
     pip_install(*resolved, constraints=[*kept, *pinned(changed)])
-    pip_install("--no-deps", *alone)
+    pip_install("--no-deps", *alone, ASYNC_SAVE)
     if replaced := kept - containers_own():
         sys.exit(f"pip replaced the container's own {', '.join(sorted(replaced))}.")
 
@@ -82,6 +86,7 @@ def install_package() -> None:
     for check in (
         ["-m", "megatron_patches", "--help"],
         ["-c", "import megatron_patches.data.prepare, wandb"],
+        ["-c", "import nvidia_resiliency_ext.checkpointing.async_ckpt.state_dict_saver, psutil"],
     ):
         subprocess.run([sys.executable, "-I", *check], check=True)
 

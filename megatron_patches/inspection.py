@@ -1,6 +1,7 @@
 """`idbal inspect`: how a checkpoint routes tokens at inference. Nothing in the run changes."""
 
 import functools
+import io
 import math
 import sys
 from bisect import bisect_left, bisect_right
@@ -23,7 +24,7 @@ from megatron_patches.data.checks import require_fit
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
-from megatron_patches.formats import RUN
+from megatron_patches.formats import RUN, write_atomically
 from megatron_patches.hardware import choose_hardware
 from megatron_patches.runs.folder import CONFIG_FILE
 from megatron_patches.train.adapt import adapt_megatron
@@ -32,6 +33,9 @@ from megatron_patches.train.whole_model import load_model, quietly
 #: Sequences are batched up to this many tokens.
 BATCH_TOKENS = 8192
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+#: The title of every plot, and the only sign that it may be overwritten.
+SIGNATURE = "Written by idbal inspect"
+_LARGEST_PLOT = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Inspection:
     """The results, with one entry for each MoE layer of the backbone. Entropies are means, in nats."""
 
     step: int
+    #: Why the step is not the run's last, if so.
+    notes: list[str]
     tokens: int
     experts: int
     topk: int
@@ -62,12 +68,27 @@ def inspect_run(run: Path, data: str | None, tokens: int, out: Path) -> Inspecti
         raise UserError(f"--out must end in one of {', '.join(_PLOT_FORMATS)}.")
     if not out.parent.is_dir():
         raise UserError(f"--out: the folder {out.parent} does not exist.")
+    _require_replaceable(out)
     result = measure(run, data, tokens)
     print(f"{run} at step {result.step}: {result.tokens:,} tokens, top-{result.topk} of {result.experts}")
-    print(table(result))
-    plot(result, run.resolve().name).savefig(out, dpi=150)
+    print(table(result), *result.notes, sep="\n")
+    image = io.BytesIO()
+    plot(result, run.resolve().name).savefig(
+        image, format=out.suffix.lower()[1:], dpi=150, metadata={"Title": SIGNATURE}
+    )
+    _require_replaceable(out)
+    write_atomically(out.resolve(), image.getvalue())
     print(f"Plot: {out}")
     return result
+
+
+def _require_replaceable(out: Path) -> None:
+    # A PDF has its title near its end.
+    is_small = out.is_file() and out.stat().st_size < _LARGEST_PLOT
+    if out.exists() and not (is_small and (not (data := out.read_bytes()) or SIGNATURE.encode() in data)):
+        raise UserError(
+            f"{out} exists, and `idbal inspect` did not write it. Remove it or choose another name."
+        )
 
 
 def measure(run: Path, data: str | None, tokens: int) -> Inspection:
@@ -80,7 +101,7 @@ def measure(run: Path, data: str | None, tokens: int) -> Inspection:
     hardware = choose_hardware("auto")
     with quietly():
         adapt_megatron(hardware)
-        model, step = load_model(config, hardware, run)
+        model, step, notes = load_model(config, hardware, run)
         require_fit(selection.prefixes, settings.get("megatron.vocab_size") or model.vocab_size)
         probes = {
             layer.layer_number: _Probe(layer.mlp.router)
@@ -101,7 +122,9 @@ def measure(run: Path, data: str | None, tokens: int) -> Inspection:
         raise UserError("The sampled tokens are all pads. Raise --tokens.")
     means = np.array([probe.result(read) for probe in probes.values()])
     shape = model.config
-    return Inspection(step, read, shape.num_moe_experts, shape.moe_router_topk, np.array([*probes]), *means.T)
+    return Inspection(
+        step, notes, read, shape.num_moe_experts, shape.moe_router_topk, np.array([*probes]), *means.T
+    )
 
 
 def _select_data(run: Path, config: Config, settings: dict[str, Any], data: str | None) -> Selection:

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_patches import load_run
+from megatron_patches import inspection, load_run
 from megatron_patches.config import load_config
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import prepare
 from megatron_patches.data.selection import select_data
 from megatron_patches.errors import UserError
 from megatron_patches.inspection import inspect_run, sample_windows
+from tests.checkpoint.support import damage_weights
 from tests.model import reference
 from tests.support.ranks import on_ranks
 from tests.support.training import EP, MICRO, PP, TP, start, train
@@ -178,9 +179,26 @@ def test_a_half_written_checkpoint_is_passed_over(first, tmp_path):
     whole = run / "checkpoints" / "iter_0000002"
     partial = Path(shutil.copytree(whole, whole.with_name("iter_0000003")))
     (partial / ".metadata").unlink()
-    assert inspect(run, tmp_path).results[0].step == 2
-    shutil.rmtree(whole)
-    assert "no whole checkpoint" in inspect(run, tmp_path).results[0]
+    result = inspect(run, tmp_path).results[0]
+    assert (
+        result.step == 2 and "iter_0000003 is not a whole checkpoint: .metadata is missing" in result.notes[0]
+    )
+    damage_weights(whole)
+    refusal = inspect(run, tmp_path).results[0]
+    assert "no whole checkpoint" in refusal and "In iter_0000002, __0_0.distcp has changed" in refusal
+
+
+@pytest.mark.parametrize("name", ["plot.png", "plot.svg", "plot.pdf"])
+def test_only_its_own_plot_is_overwritten(name, tmp_path, monkeypatch):
+    result = inspection.Inspection(1, [], 8, 4, 2, np.array([1]), *np.ones((3, 1)))
+    monkeypatch.setattr(inspection, "measure", lambda *args: result)
+    for _ in range(2):
+        inspect_run(tmp_path, None, 8, tmp_path / name)
+    inspection.plot(result, "a paper's figure").savefig(tmp_path / name)
+    before = (tmp_path / name).read_bytes()
+    with pytest.raises(UserError, match="did not write it"):
+        inspect_run(tmp_path, None, 8, tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
 
 
 def _inspect_while_replaced(run, out):

@@ -16,6 +16,7 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, S
 from torch import Tensor
 
 from megatron_patches.checkpoint import resharding
+from megatron_patches.checkpoint.index import read_index
 from megatron_patches.errors import UserError
 
 PREFIX = "id_balancing.v1."
@@ -36,7 +37,7 @@ def save_with(model: Any, tensors: Callable[[], dict[str, Tensor]]) -> None:
 
 
 def saved_entries(directory: Any) -> dict[str, Any]:
-    return dict(dcp.FileSystemReader(directory).read_metadata().state_dict_metadata)
+    return dict(read_index(directory).state_dict_metadata)
 
 
 def load_state(directory: Any, tensors: dict[str, Tensor]) -> None:
@@ -69,7 +70,7 @@ def review_request(request: dict[str, Any], directory: str, biased: bool) -> Non
         return LocalNonpersistentObject(item.data) if absent else item
 
     dict_utils.dict_list_map_inplace(unless_absent, request)
-    wanted = _tensors_in(request)
+    wanted = tensors_in(request)
     problems = {tensor.key: problem for tensor in wanted if (problem := _misfit(tensor, entries))}
     # Each rank sees its own pipeline stage only.
     everyone: list[Any] = [None] * dist.get_world_size()
@@ -94,7 +95,7 @@ def review_request(request: dict[str, Any], directory: str, biased: bool) -> Non
         raise resharding.refusal(Path(directory), reason if flat else problem, flat)
 
 
-def _tensors_in(request: dict[str, Any]) -> list[ShardedTensor]:
+def tensors_in(request: dict[str, Any] | list[Any]) -> list[ShardedTensor]:
     found = []
     for item in dict_utils.nested_values(request):
         parts = item.build() if isinstance(item, mapping.ShardedTensorFactory) else item

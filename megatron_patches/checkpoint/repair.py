@@ -1,51 +1,66 @@
-"""Repair what a killed job left behind among its checkpoints."""
+"""Choose the checkpoint to resume from, and clear away what a fault has left after it."""
 
+import itertools
 import shutil
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_patches.checkpoint.find import (
-    LATEST_STATE,
-    STATE,
-    TRACKER,
-    announced,
-    damage,
-    newest_first,
-    step_of,
-)
+from megatron_patches.checkpoint import checksums, find, verify
+from megatron_patches.checkpoint.find import LATEST_STATE, TRACKER
 from megatron_patches.errors import UserError
 from megatron_patches.formats import write_atomically
 
 
-def resume_from(root: Path, checkpoint: Path | None, say: Callable[[str], None]) -> None:
-    """Point Megatron at `checkpoint`, and move the broken ones after it out of the way."""
-    saved = announced(root)
-    if checkpoint is None and saved is not None:
+@dataclass(frozen=True)
+class Choice:
+    checkpoint: Path | None
+    #: The later checkpoints, each with what is wrong with it.
+    broken: dict[Path, str]
+
+
+def choose(candidates: list[Path], damage: Callable[[Path], str | None]) -> Choice:
+    """The first of `candidates` in which `damage` finds nothing. This changes no file."""
+    broken: dict[Path, str] = {}
+    for checkpoint in candidates:
+        if (reason := damage(checkpoint)) is None:
+            return Choice(checkpoint, broken)
+        broken[checkpoint] = reason
+    return Choice(None, broken)
+
+
+def refuse_if_all_are_lost(root: Path, choice: Choice) -> None:
+    """A run that once saved never starts again unasked."""
+    if choice.checkpoint is not None:
+        return
+    lost = [f"in {path}, {reason}" for path, reason in choice.broken.items() if find.was_finished(path)]
+    if (last := find.announced(root)) and last not in choice.broken:
+        lost.append(f"{last} is missing")
+    if last or any((path / checksums.FILE).exists() for path in choice.broken):
         raise UserError(
-            f"The run has no whole checkpoint left; in {saved}, {damage(saved)}. "
+            f"The run has no whole checkpoint left; {'; '.join(lost)}. "
             f"Restore one, or remove {root} to train from the first step again."
         )
-    for broken in newest_first(root):
-        if broken == checkpoint:
-            break
-        if (saved is None or broken > saved) and not (broken / STATE).exists():
+
+
+def resume_from(root: Path, choice: Choice, say: Callable[[str], None]) -> None:
+    """Point Megatron at the chosen checkpoint. Of the broken ones, only unfinished saves are deleted."""
+    refuse_if_all_are_lost(root, choice)
+    for broken, reason in choice.broken.items():
+        if find.was_finished(broken):
+            names = (f"broken_{broken.name}" + f"_{count}" * (count > 1) for count in itertools.count(1))
+            aside = next(root / name for name in names if not (root / name).exists(follow_symlinks=False))
+            say(f"Setting aside {broken} as {aside.name}: {reason}.")
+            broken.rename(aside)
+        else:
             say(f"Removing {broken}: its save was cut off.")
             shutil.rmtree(broken)
-        else:
-            say(f"Setting aside {broken}: {damage(broken)}.")
-            aside = broken.with_name(f"broken_{broken.name}")
-            shutil.rmtree(aside, ignore_errors=True)
-            broken.rename(aside)
-    if checkpoint is None:
+    if choice.checkpoint is None:
         for pointer in (TRACKER, LATEST_STATE):
             (root / pointer).unlink(missing_ok=True)
-    else:
-        write_atomically(root / TRACKER, str(step_of(checkpoint)).encode())
-        write_atomically(root / LATEST_STATE, (checkpoint / STATE).read_bytes())
-
-
-def finish_deleting(root: Path, retain_interval: int) -> None:
-    """Remove the rest of a checkpoint that Megatron was deleting for `save_retain_interval`."""
-    for old in newest_first(root)[1:]:
-        if step_of(old) % retain_interval and not old.is_symlink() and damage(old):
-            shutil.rmtree(old)
+        return
+    write_atomically(root / TRACKER, str(find.step_of(choice.checkpoint)).encode())
+    if (choice.checkpoint / verify.STATE).exists():
+        write_atomically(root / LATEST_STATE, (choice.checkpoint / verify.STATE).read_bytes())
+    else:  # an older Megatron's checkpoint
+        (root / LATEST_STATE).unlink(missing_ok=True)

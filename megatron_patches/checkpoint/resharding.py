@@ -19,9 +19,11 @@ def saved_config(checkpoint: Path) -> dict[str, Any]:
     return yaml.load(file.read_bytes(), loader) if file.exists() else {}
 
 
-def refusal(checkpoint: Path, reason: str, flat: bool) -> UserError:
+def refusal(checkpoint: Path, reason: str, flat: bool, works: str = "") -> UserError:
+    """`works` holds the overrides under which the state does load."""
+    keep = f"Keep the saved settings ({works})" if works else "Keep the saved settings"
     return UserError(
         f"Megatron cannot load the optimizer state of {checkpoint}: {reason}.{_RESHARDABLE * flat}\n"
-        "Keep the saved settings, or go on with a fresh optimizer in a new run.dir: "
+        f"{keep}, or go on with a fresh optimizer in a new run.dir: "
         f"megatron.load={checkpoint.parent} megatron.no_load_optim=true"
     )

@@ -1,4 +1,4 @@
-"""`idbal export`: a run's checkpoint as a Hugging Face model. It needs neither Megatron nor transformers."""
+"""`idbal export`: a run's checkpoint as a Hugging Face model. It needs no GPU and no transformers."""
 
 import json
 import shutil
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_patches import __version__
-from megatron_patches.atomic_dir import staged_folder
+from megatron_patches.atomic_dir import require_free, staged_folder
 from megatron_patches.balancers import BALANCERS
-from megatron_patches.checkpoint import find
+from megatron_patches.checkpoint import find, verify
 from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.export.checkpoint import Checkpoint
@@ -70,7 +70,17 @@ def export_run(
             *_notes(checkpoint, config, codec),
         ]
 
-    return export(_saved_at(run, step)) if step is not None else find.read_last_whole(run, export)
+    def export_last(path: Path, passed_over: dict[Path, str]) -> list[str]:
+        last = find.announced(path.parent)
+        if last in passed_over:
+            raise UserError(
+                f"The run's last checkpoint, {last}, is not whole: {passed_over[last]}. "
+                f"To export the one before it, add --step {find.step_of(path)}."
+            )
+        return [*export(path), *find.why_earlier(path, passed_over)]
+
+    require_free(out)  # before the checkpoint is verified, which reads all of it
+    return export(_saved_at(run, step)) if step is not None else find.read_last_whole(run, export_last)
 
 
 def _saved_at(run: Path, step: int) -> Path:
@@ -78,7 +88,7 @@ def _saved_at(run: Path, step: int) -> Path:
     if step not in saved:
         steps = ", ".join(map(str, sorted(saved))) or "none"
         raise UserError(f"{run} has no checkpoint of step {step}. It has: {steps}.")
-    if reason := find.damage(saved[step]):
+    if reason := verify.damage(saved[step]):
         raise UserError(f"{saved[step]} is not a whole checkpoint: {reason}.")
     return saved[step]
 

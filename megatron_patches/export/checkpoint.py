@@ -13,6 +13,7 @@ import yaml
 from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from megatron_patches.checkpoint.index import read_index
 from megatron_patches.errors import UserError
 
 _BACKBONE = ("embedding.", "decoder.", "final_read.", "output_layer.")
@@ -28,7 +29,7 @@ class Checkpoint:
         #: Megatron's config of the model that it saved.
         self.model: dict[str, Any] = yaml.safe_load((path / "run_config.yaml").read_bytes())["model"]
         self._reader = dcp.FileSystemReader(path)
-        metadata = self._reader.read_metadata()
+        metadata = read_index(path)
         self._reader.set_up_storage_reader(metadata, is_coordinator=True)
         self._entries: dict[str, Any] = metadata.state_dict_metadata
         #: The backbone's tensors by name: the key that holds each, and its place in a stack.

@@ -19,16 +19,17 @@ from megatron_patches.balancers import Balancer
 from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
 from megatron_patches.balancing import Controller
 from megatron_patches.checkpoint import contents
-from megatron_patches.compat import padding, scheduler, upstream
+from megatron_patches.compat import async_worker, padding, scheduler, upstream
 from megatron_patches.config import Config
 from megatron_patches.config.schema import config_for_script, default_folder
 from megatron_patches.errors import NotFinite, UserError
 from megatron_patches.hooks.calibration import Calibration
+from megatron_patches.hooks.checkpoints import Checkpoints, fit_optimizer_to
 from megatron_patches.hooks.histograms import Histograms
 from megatron_patches.hooks.microbatch_bias import MicrobatchBias
 from megatron_patches.integrations.megatron_routers import find_routers
 from megatron_patches.loggers.run_log import RunLog
-from megatron_patches.megatron_args import balancer_flags, optimizer_state
+from megatron_patches.megatron_args import async_save, balancer_flags
 from megatron_patches.megatron_args.identity import RunIdentity
 
 
@@ -49,9 +50,11 @@ class BalancerCallback(Callback):
     ) -> None:
         upstream.pickle_tensors_as_zip_files()
         upstream.read_paths_of_python_3_13()
+        async_worker.tie_workers_to_their_rank()
         self.config = config_for_script(balancer, run_dir, run)
         #: On the last rank. `idbal train` sets it, having opened it before Megatron starts.
         self.log: RunLog | None = None
+        self.checkpoints = Checkpoints()
         self._loaded: str | None = None
         #: The samples that had been read after the last recorded step.
         self._samples = 0
@@ -63,6 +66,7 @@ class BalancerCallback(Callback):
                 "Two balancers would move the same biases. Keep one BalancerCallback, or `idbal wrap`."
             )
         balancer_flags.refuse_unsupported(args, balancer)
+        async_save.refuse_if_impossible(vars(args), torch.cuda.is_available())
         changed = []
         for name, value in balancer_flags.router_settings(balancer).items():
             if getattr(args, name) != value:
@@ -79,7 +83,8 @@ class BalancerCallback(Callback):
             self.log = RunLog(self.config, identity.settings, identity.layout, flags=identity)
             sets = f"; it sets {', '.join(changed)}" if changed else ""
             self.log.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.log.folder.path}")
-        _check_optimizer()
+        if source := self.checkpoints.before_load(self._say):
+            fit_optimizer_to(source)
         scheduler.keep_parameter_group_settings()
         if self.log and (wandb := global_vars.get_wandb_writer()):
             upstream.replace_wandb_writer(self.log.wandb_failsafe.around(wandb))
@@ -103,6 +108,7 @@ class BalancerCallback(Callback):
         device = torch.empty(0, device=torch.cuda.current_device()).device
         shape = config.num_moe_experts, config.moe_router_topk
         self.controller = Controller([*self.counters], balancer, *shape, device, collectors=collector)
+        self.checkpoints.before_training(context, self._say)
         if self.log:
             self.log.watch(self.controller, config.expert_model_parallel_size)
             contents.save_with(unwrap_model(context.model[0]), self._saved_state)
@@ -162,6 +168,7 @@ class BalancerCallback(Callback):
             self.log.validation(context.train_state.iteration, loss, counts_RE)
 
     def on_checkpoint_saved(self, context: CallbackContext) -> None:
+        self.checkpoints.after_save(context.durable_iteration)
         self._mark_if_finished(context, context.durable_iteration)
 
     def on_train_end(self, context: CallbackContext) -> None:
@@ -170,6 +177,10 @@ class BalancerCallback(Callback):
         state, policy = context.train_state, global_vars.get_run_config().checkpoint
         if not policy.save or state.iteration == state.resume_iteration:
             self._mark_if_finished(context, state.iteration)
+
+    def _say(self, line: str) -> None:
+        if self.log:
+            self.log.console.say(line)
 
     def _review(self, request: dict[str, Any], directory: str) -> None:
         contents.review_request(request, directory, self.config.balancer.biased)
@@ -223,13 +234,3 @@ def _check_routers(routers: list[Any], balancer: Balancer) -> None:
                 f"The routers were not built for balancer '{balancer.name}'. Build the model "
                 "from Megatron's run config or arguments, which the callback sets."
             )
-
-
-def _check_optimizer() -> None:
-    run_config = global_vars.get_run_config()
-    policy = run_config.checkpoint
-    continues = policy.load_optim and not (policy.finetune or run_config.validation.skip_train)
-    if continues and checkpointing.checkpoint_exists(policy.load):
-        source = Path(checkpointing.get_load_checkpoint_path(policy.load, policy))  # a broadcast
-        if is_last_rank() and source.name != "release":
-            optimizer_state.check_optimizer_can_load(source, global_vars.get_args(), run_config.model)

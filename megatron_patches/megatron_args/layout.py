@@ -1,6 +1,8 @@
 """Refuse impossible values and layouts before anything starts, and name a layout that can work."""
 
+import json
 import math
+import shlex
 from itertools import accumulate, product
 
 from megatron_patches.errors import UserError
@@ -8,6 +10,7 @@ from megatron_patches.megatron_args import batches
 from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import CP, EP, ETP, PP, TP, parallel_sizes
+from megatron_patches.megatron_args.stages import BY_HAND, LAST_STAGE, is_split, resolve
 
 #: A preset's value for a flag that the user must set.
 PLACEHOLDER = "???"
@@ -41,14 +44,7 @@ _NOT_NEGATIVE = (
     *("num_workers", "mtp_num_layers", "mtp_loss_scaling_factor", "adam_eps"),
 )
 _FRACTIONS = ("hidden_dropout", "attention_dropout", "adam_beta1", "adam_beta2", "rotary_percent")
-_UNEVEN_STAGES = (
-    *(
-        "pipeline_model_parallel_layout",
-        "decoder_first_pipeline_num_layers",
-        "decoder_last_pipeline_num_layers",
-    ),
-    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-)
+_UNEVEN_STAGES = (*BY_HAND, LAST_STAGE)
 
 
 def check_values(flags: Flags) -> None:
@@ -130,6 +126,7 @@ def micro_batches(flags: Flags, ranks: int) -> int:
 
 
 def layout_problem(flags: Flags, ranks: int) -> str | None:
+    flags = resolve(flags)
     if not flags.get(SCHEDULE):
         return _problem(flags, ranks, "global_batch_size")
     fixed = (flags | {SCHEDULE: None, "global_batch_size": size} for size in batch_sizes(flags))
@@ -213,7 +210,7 @@ def nearby_layouts(flags: Flags, ranks: int) -> list[Flags]:
     """The changes that give a valid layout, smallest first. None of them changes what is trained."""
     tp, pp, cp, ep, etp = parallel_sizes(flags)
     current = {EP: ep, TP: tp, PP: pp, CP: cp, ETP: etp, "micro_batch_size": flags["micro_batch_size"]}
-    by_hand = any(flags.get(name) for name in _UNEVEN_STAGES)
+    by_hand = any(flags.get(name) and not is_split(name, flags[name]) for name in _UNEVEN_STAGES)
     options = (
         _divisors(math.gcd(ranks, flags["num_experts"])),
         sorted({tp, 1, 2}),
@@ -236,7 +233,6 @@ def _divisors(number: int, up_to: int = 1 << 16) -> list[int]:
 
 
 def as_overrides(change: Flags) -> str:
-    arguments = (
-        f"megatron.{name}={'null' if value is None else str(value).lower()}" for name, value in change.items()
-    )
+    texts = {name: value if isinstance(value, str) else json.dumps(value) for name, value in change.items()}
+    arguments = (f"megatron.{name}={shlex.quote(text)}" for name, text in texts.items())
     return " ".join(arguments) or "the same settings"

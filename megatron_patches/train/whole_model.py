@@ -76,8 +76,8 @@ def build_model(config: Config, hardware: Hardware, ranks: int = 1, head: bool =
     return built.cuda()  # Megatron makes routers on the CPU
 
 
-def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]:
-    """The backbone in the run's last whole checkpoint, without its output layer, and the step."""
+def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int, list[str]]:
+    """The backbone in the run's last whole checkpoint, its step, and why that is not the last, if so."""
     from megatron_patches.checkpoint import find
     from megatron_patches.checkpoint.contents import saved_entries
     from megatron_patches.megatron_args.identity import ignored_flags
@@ -85,12 +85,12 @@ def load_model(config: Config, hardware: Hardware, run: Path) -> tuple[Any, int]
     config = replace(config, megatron=config.megatron | dict.fromkeys(ignored_flags(RUN.read(run))))
     model = None
 
-    def load(checkpoint: Path) -> tuple[Any, int]:
+    def load(checkpoint: Path, passed_over: dict[Path, str]) -> tuple[Any, int, list[str]]:
         nonlocal model
         if model is None:
             model = _build_backbone(config, hardware, saved_entries(checkpoint))
         _load_weights(model, checkpoint)
-        return model.eval(), find.step_of(checkpoint)
+        return model.eval(), find.step_of(checkpoint), find.why_earlier(checkpoint, passed_over)
 
     return find.read_last_whole(run, load)
 

@@ -169,7 +169,7 @@ def test_a_start_that_does_not_exist_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("lr=5e-4", "megatron.lr: 0.001 -> 0.0005"),
+        ("decoupled_lr=5e-4", "megatron.decoupled_lr: None -> 0.0005"),
         ("adam_beta1=0.5", "megatron.adam_beta1: 0.9 -> 0.5"),
         ("train_iters=2", "megatron.load is at step 2"),
         ("iterations_to_skip=4", "holds the last step"),

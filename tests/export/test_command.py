@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -14,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 import yaml
 
 from megatron_patches import export
+from megatron_patches.checkpoint import checksums
 from megatron_patches.errors import UserError
 from megatron_patches.export import description, export_run
 from megatron_patches.export.checkpoint import Checkpoint
@@ -31,7 +33,7 @@ STOCK = (
 )
 COMMAND = """
 import sys
-sys.modules.update(megatron=None, transformers=None)
+sys.modules.update(transformers=None)
 from megatron_patches.cli import main
 main()
 """
@@ -48,7 +50,7 @@ def refused(run, words, **options):
     assert set(run.parent.iterdir()) == before
 
 
-def test_the_command_needs_neither_megatron_nor_transformers_and_changes_nothing(seed, tmp_path):
+def test_the_command_needs_no_transformers_and_changes_nothing(seed, tmp_path):
     run, out = seed().run, tmp_path / "new" / "it's out"
     before = fingerprint(run)
     options = ("--out", f"{out}/", "--step", "1", "--dtype", "BF16", "--max-shard-size", "100kB")
@@ -105,7 +107,8 @@ def test_what_is_not_an_exportable_run(run):
     refused(run / "checkpoints", "not a run folder")
     (run / LAST / "train_state.pt").unlink()
     refused(run, "not a whole checkpoint: train_state.pt is missing", step=2)
-    assert config_of(exported(run, run.parent / "earlier"))["id_balancing"]["step"] == 1
+    refused(run, "last checkpoint.* is not whole: train_state.pt is missing.* add --step 1")
+    assert config_of(exported(run, run.parent / "earlier", step=1))["id_balancing"]["step"] == 1
     shutil.rmtree(run / "checkpoints")
     refused(run, "no whole checkpoint")
     (run / "tokenizer.model").write_bytes(b"other")
@@ -165,6 +168,7 @@ def edit_options(run, **options):
     saved = yaml.safe_load(file.read_text())
     saved["model"]["transformer"] |= options
     file.write_text(yaml.safe_dump(saved))
+    checksums.write(run / LAST)
 
 
 def test_options_that_need_a_gpu_to_train_are_refused_by_name(run):
@@ -174,6 +178,7 @@ def test_options_that_need_a_gpu_to_train_are_refused_by_name(run):
 
 def test_a_model_that_is_not_ours_is_refused_whatever_the_run_says(run):
     (run / LAST / "run_config.yaml").write_text("model: {transformer: {}}\n")
+    checksums.write(run / LAST)
     refused(run, "Only the architectures")
 
 
@@ -197,13 +202,36 @@ NORM = "decoder.layers.1.self_attention.q_layernorm.weight"
 def test_tensors_that_do_not_fit(run, changes, options, words):
     tensors = oracles.saved_tensors(run / LAST) | changes
     dcp.save({k: v for k, v in tensors.items() if v is not None}, checkpoint_id=run / LAST, no_dist=True)
+    checksums.write(run / LAST)
     refused(run, words, max_shard_size="100kB", **options)
 
 
 def test_damaged_bytes_are_named(run):
     for file in (run / LAST).glob("*.distcp"):
         file.write_bytes(bytes(file.stat().st_size))
-    refused(run, "Cannot read embedding")
+    refused(run, r"__0_0.distcp has changed between bytes 0 and.* add --step 1")
+    refused(run, "__0_0.distcp has changed", step=2)
+
+
+def test_a_save_that_was_cut_off_is_pointed_out(run):
+    (oracles.checkpoint(run, 3)).mkdir()
+    assert "This is step 2, as" in export_run(run, run.parent / "out")[-1]
+
+
+def test_an_index_cannot_run_code(run, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "touched"), "w")
+
+    (run / LAST / checksums.FILE).unlink()
+    (run / LAST / ".metadata").write_bytes(pickle.dumps(Touch()))
+    done = subprocess.run(
+        [sys.executable, "-c", COMMAND, "export", run, "--out", tmp_path / "out"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "its index is unreadable" in done.stderr
+    assert not (tmp_path / "touched").exists()
 
 
 def test_an_existing_folder_is_kept(run):

@@ -1,0 +1,106 @@
+"""Where a job starts, and the refusals that its checkpoints call for. This only reads, and needs no ranks."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_patches.checkpoint import find, repair, verify
+from megatron_patches.config import Config
+from megatron_patches.config.reader import START_FLAGS
+from megatron_patches.data import checks
+from megatron_patches.errors import UserError
+from megatron_patches.formats import RUN
+from megatron_patches.hooks.checkpoints import is_in_run_folder, not_whole
+from megatron_patches.megatron_args import batches, saved_layout
+from megatron_patches.megatron_args.flags import Flags, with_defaults
+from megatron_patches.model.fast_path import PARTS, stock_parts
+from megatron_patches.runs.folder import CHECKPOINTS
+
+#: In the order in which Megatron tries them.
+_SOURCES = ("load", "pretrained_checkpoint")
+
+
+def check_start(config: Config, flags: Flags, prefixes: list[str]) -> None:
+    """Refuse a job that cannot start from its checkpoint. It reads no tensor: the ranks verify those.
+
+    `flags` are those of `recipe.assemble`, and `prefixes` the data sets on this machine.
+    """
+    origin(flags)
+    root, last_step = Path(config.run.dir, CHECKPOINTS), batches.total_steps(vars(with_defaults(flags)))
+    choice = repair.choose(find.newest_first(root), verify.quick_damage)
+    repair.refuse_if_all_are_lost(root, choice)
+    if choice.checkpoint:
+        if (step := find.step_of(choice.checkpoint)) > last_step:
+            raise UserError(
+                f"{config.run.dir} is already at step {step}, past megatron.train_iters={last_step}."
+            )
+        return
+    if (start := _source(flags)) is None:
+        return
+    name, source = start
+    if reason := verify.quick_damage(source, is_in_run_folder(source)):
+        raise not_whole(source, reason)
+    if is_in_run_folder(source):
+        _check_tokenizer(source.parent.parent, checks.common_tokenizer(prefixes))
+    counts_anew = any(flags.get(flag) for flag in ("finetune", "skip_train", "override_ckpt_iteration"))
+    if name == "load" and not counts_anew and source.name != "release" and find.step_of(source) >= last_step:
+        raise UserError(
+            f"megatron.load is at step {find.step_of(source)}, and this run ends at step {last_step}. Raise "
+            "megatron.train_iters, or use megatron.pretrained_checkpoint to count from 0."
+        )
+
+
+def continued_checkpoint(config: Config, flags: Flags) -> Path | None:
+    """The checkpoint whose optimizer state the job will load, if any."""
+    if flags.get("skip_train"):
+        return None
+    if own := find.last_whole(Path(config.run.dir, CHECKPOINTS)):
+        return own
+    name, source = _source(flags) or (None, None)
+    is_fresh = flags.get("finetune") or flags.get("no_load_optim")
+    return source if source and name == "load" and not is_fresh and source.name != "release" else None
+
+
+def check_layout_can_load(checkpoint: Path, config: Config, flags: Flags) -> None:
+    """Refuse `flags`, which are those of `recipe.assemble`, unless their layout can load `checkpoint`."""
+    values = vars(with_defaults(flags))
+    if not config.megatron.get("transformer_impl"):
+        del values["transformer_impl"]  # the machine that trains decides it
+    parts = list(PARTS if config.kernels == "megatron" else stock_parts(values))
+    saved_layout.check_layout_can_load(
+        checkpoint, values, None if config.architecture == "megatron" else parts
+    )
+
+
+def origin(flags: Mapping[str, Any]) -> str | None:
+    """Where the run's first job starts, as the user wrote it: the source may be gone when the run resumes."""
+    sources = [f"{name}={Path(flags[name])}" for name in _SOURCES if flags.get(name)]
+    options = [f"{name}={flags[name]}" for name in START_FLAGS if name not in _SOURCES and flags.get(name)]
+    if options and not sources:
+        raise UserError(
+            f"megatron.{options[0]} needs megatron.load. A run always resumes from its last checkpoint; "
+            "to start from anything else, choose a new run.dir and add megatron.load=RUN."
+        )
+    return " ".join(sources + options) or None
+
+
+def _source(flags: Flags) -> tuple[str, Path] | None:
+    """The flag that Megatron follows, and its checkpoint. Without any, it would start from random weights."""
+    roots = {name: Path(flags[name]) for name in _SOURCES if flags.get(name)}
+    for name, root in roots.items():
+        if source := find.pointed_at(root, flags.get("ckpt_step")):
+            return name, source
+    if roots:
+        raise UserError(
+            f"{root} holds no checkpoint. Name a run folder, or the folder with Megatron's iter_* folders."
+        )
+    return None
+
+
+def _check_tokenizer(run: Path, tokenizer: str | None) -> None:
+    theirs = RUN.read(run)["settings"].get("tokenizer")
+    if theirs and tokenizer and theirs != tokenizer:
+        raise UserError(
+            f"The data's tokenizer does not fit the model in {run}, which was trained with "
+            f"another. Prepare the data with --tokenizer {run}."
+        )
