@@ -16,7 +16,7 @@ from megatron_patches.metrics.signals import Array
 LEVEL_STEPS = 7
 #: The lowest level and the noise are those of this many steps.
 HISTORY = 256
-#: A spike is this many standard deviations of the noise above the lowest level.
+#: A spike rises by at least this many standard deviations of the noise.
 DEVIATIONS = 8
 #: Steps without a spike after which the next one is reported.
 QUIET_STEPS = 50
@@ -29,8 +29,9 @@ class _Signal:
     """Judges a positive signal by its logarithm, so that no threshold depends on its scale."""
 
     name: str
-    #: The smallest rise that counts, as a factor.
-    factor: float
+    #: The smallest rises that count, as factors: above the last level, and above the lowest.
+    sudden: float
+    slow: float
     logs: deque[float] = field(default_factory=lambda: deque(maxlen=LEVEL_STEPS))
     levels: deque[float] = field(default_factory=lambda: deque(maxlen=HISTORY))
     changes: deque[float] = field(default_factory=lambda: deque(maxlen=HISTORY))
@@ -40,18 +41,24 @@ class _Signal:
         """Take the next value. If it is a spike, return the level that it rose from."""
         if not 0 < value < math.inf:  # not recorded, or the step has stopped the run or was not applied
             return None
-        log, level = math.log(value), min(self.levels, default=math.inf)
-        is_spike = log - level > math.log(self.factor) and log - level > DEVIATIONS * self._noise()
+        log = math.log(value)
+        level = self._exceeded_level(log)
         if self.logs:
             self.changes.append(abs(log - self.logs[-1]))
         self.logs.append(log)
         if len(self.logs) == LEVEL_STEPS:
             self.levels.append(statistics.median(self.logs))
-        return math.exp(level) if is_spike else None
+        return level
 
-    def _noise(self) -> float:
-        """From the changes between steps, which a trend hardly affects."""
-        return float(np.median(self.changes)) / _MEDIAN_DIFFERENCE
+    def _exceeded_level(self, log: float) -> float | None:
+        if not self.levels:
+            return None
+        for level, factor in ((self.levels[-1], self.sudden), (min(self.levels), self.slow)):
+            rise = log - level
+            # The noise comes from the changes between steps, which a trend hardly affects.
+            if rise > math.log(factor) and rise > DEVIATIONS * np.median(self.changes) / _MEDIAN_DIFFERENCE:
+                return math.exp(level)
+        return None
 
 
 class Spikes:
@@ -59,7 +66,7 @@ class Spikes:
 
     def __init__(self, advice: Callable[[int], str] = lambda step: "") -> None:
         self.advice = advice
-        self.signals = {"lm_loss": _Signal("loss", 1.1), "grad_norm": _Signal("gradient norm", 4)}
+        self.signals = {"lm_loss": _Signal("loss", 1.05, 1.1), "grad_norm": _Signal("gradient norm", 4, 10)}
 
     def start(self, history: Array) -> None:
         """Take up the steps of earlier jobs, so that a resumed run raises the unbroken run's alarms."""
