@@ -6,5 +6,6 @@ megatron:
 
   # Not given.
   pipeline_model_parallel_size: 4
+  decoder_last_pipeline_num_layers: 8/8/8/4
   recompute_granularity: selective
   recompute_modules: [moe]

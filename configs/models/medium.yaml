@@ -18,4 +18,5 @@ megatron:
   lr_warmup_iters: 2000
   micro_batch_size: 1
   pipeline_model_parallel_size: 2
+  decoder_last_pipeline_num_layers: 17/11   # the output layer costs about seven layers
   save_retain_interval: 50_000

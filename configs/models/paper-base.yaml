@@ -22,4 +22,4 @@ megatron:
   check_for_nan_in_loss_and_grad: false
   log_interval: 10
   save_interval: 1000
-  save_retain_interval: 10_000     # any other checkpoint is deleted once the next is whole
+  save_retain_interval: 10_000     # these stay, and the last two

@@ -19,6 +19,7 @@ USED = {
     f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),
     f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
     f"{_LAYERS}.moe.router:TopKRouter": ("_maintain_float32_expert_bias",),
+    "megatron.training.checkpointing": ("_should_delete_previous_checkpoint",),
     "megatron.training.global_vars": ("_GLOBAL_WANDB_WRITER",),
     "transformers:Qwen3NextModel": ("_can_record_outputs",),
 }

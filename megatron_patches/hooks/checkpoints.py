@@ -99,7 +99,7 @@ def fit_optimizer_to(source: Path) -> None:
 
     def check() -> int | None:
         saved_layout.check_layout_can_load(source, vars(args), getattr(config.model, "stock_parts", None))
-        optimizer_state.check_optimizer_can_load(source, args, config.model)
+        optimizer_state.check_optimizer_can_load(source, args)
         return saved_layout.kept_bucket_size(source)
 
     size = collective.on_last_rank(check)

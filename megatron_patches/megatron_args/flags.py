@@ -15,6 +15,7 @@ from megatron.training.arguments import add_megatron_arguments, parse_args, vali
 from megatron_patches.config.reader import canonical
 from megatron_patches.config.values import choose, convert
 from megatron_patches.errors import UserError, unknown
+from megatron_patches.megatron_args import stages
 
 #: Megatron's name for an argument (its argparse `dest`), and the value.
 Flags = dict[str, Any]
@@ -49,7 +50,7 @@ def read_flags(settings: dict[str, Any]) -> Flags:
             value = value if option is None else value == _sets(action, option)
         elif value is not None and action.dest == "iterations_to_skip":
             value = _steps(value, f"megatron.{key}")
-        elif value is not None:
+        elif value is not None and not stages.is_split(action.dest, value):
             value = _typed(action, value, f"megatron.{key}")
         flags[action.dest] = value
     return flags

@@ -7,7 +7,7 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import batches, documents, support
+from megatron_patches.megatron_args import async_save, batches, documents, stages, support
 from megatron_patches.megatron_args.balancer_flags import router_settings
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
@@ -49,7 +49,12 @@ def default_flags(architecture: str) -> Flags:
 
 def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -> Flags:
     support.refuse_flags(config.architecture, user, hardware.transformer_engine)
-    flags = default_flags(config.architecture) | hardware.defaults()
+    user = stages.resolve(user, config.run.dir)
+    flags = (
+        default_flags(config.architecture)
+        | hardware.defaults()
+        | async_save.defaults(user, bool(hardware.gpu))
+    )
     folder = Path(config.run.dir).absolute()
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
     if user.get("fp16"):

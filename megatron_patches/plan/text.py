@@ -2,6 +2,7 @@
 
 import shlex
 
+from megatron_patches.checkpoint.retention import most_on_disk
 from megatron_patches.megatron_args import batches
 from megatron_patches.megatron_args.flags import command_line
 from megatron_patches.megatron_args.parallel import parallel_sizes
@@ -21,7 +22,7 @@ def describe(plan: Plan) -> str:
     counts = ", then ".join(
         f"{stage.batch_size // at_once:,}" for stage in stages if stage.batch_size >= at_once
     )
-    kept = checkpoints_kept(steps, flags.get("save_interval"), flags.get("save_retain_interval"))
+    kept = most_on_disk(0, steps, flags.get("save_interval"), flags.get("save_retain_interval"))
     parts = ("weights", "gradients", "optimizer", "activations")
     rows = {
         "Parameters": f"{_count(param_count.backbone.total)} total, "
@@ -47,16 +48,6 @@ def describe_flags(plan: Plan) -> str:
     arguments = [shlex.join(command_line({name: value})) for name, value in plan.flags.items()]
     title = "Megatron's flags, on GPUs with Transformer Engine, Apex and fla:"
     return "\n".join(["", title, *sorted(filter(None, arguments))])
-
-
-def checkpoints_kept(steps: int, interval: int | None, retained: int | None) -> int:
-    """The most that are on disk at once, in a run that is never interrupted."""
-    saves = -(-steps // interval) if interval else 1
-    if not interval or not retained:
-        return saves
-    # The fullest moment is the last save: the one before it is deleted only afterwards.
-    previous = (saves - 1) * interval
-    return previous // retained + (previous % retained > 0) + 1
 
 
 def _count(number: float) -> str:

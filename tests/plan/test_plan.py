@@ -57,7 +57,7 @@ def test_the_command_prints_a_plan_and_flags_for_gpus(tmp_path):
     command = [sys.executable, "-m", "megatron_patches", "plan", "small-top3", "--gpus", "64", "--flags"]
     done = subprocess.run([*command, "run.dir=my run"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    for words in ("19.00B total", "125.83B", "8 a step", "at most 4 on disk", "No data is set"):
+    for words in ("19.00B total", "125.83B", "8 a step", "at most 5 on disk", "No data is set"):
         assert words in done.stdout
     flags = shlex.split(done.stdout.partition("fla:")[2])
     assert {"--bf16", "--distributed-backend=nccl", f"--save={tmp_path}/my run/checkpoints"} <= set(flags)
