@@ -34,7 +34,12 @@ OVERRIDDEN = {
             "_apply_gated_norm",
             "forward_pre_attn_and_core_attn",
             "pre_gated_delta_rule",
+            "forward_post_core_attn",
         ),
+    ),
+    f"{_LAYERS}.attention:SelfAttention": (
+        *("forward_pre_attn_and_core_attn", "get_query_key_value_tensors"),
+        *("_apply_output_gate", "forward_post_core_attn"),
     ),
     f"{_LAYERS}.moe.router:TopKRouter": ("_dense_route_indices_dtype", "routing"),
     f"{_LAYERS}.multi_token_prediction:MultiTokenPredictionLayer": ("_concat_embeddings", "_postprocess"),
@@ -45,6 +50,7 @@ OVERRIDDEN = {
 
 #: Attributes of instances that we set, or read with a default, and that their owner must go on reading.
 ATTRIBUTES = {
+    f"{_LAYERS}.attention:SelfAttention": ("_yarn_concentration_factor",),
     f"{_CORE}.datasets.gpt_dataset:GPTDataset": (
         "_pad_token_id",
         "document_index",
