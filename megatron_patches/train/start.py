@@ -64,8 +64,8 @@ def continued_checkpoint(config: Config, flags: Flags) -> Path | None:
 def check_layout_can_load(checkpoint: Path, config: Config, flags: Flags) -> None:
     """Refuse `flags`, which are those of `recipe.assemble`, unless their layout can load `checkpoint`."""
     values = vars(with_defaults(flags))
-    if not config.megatron.get("transformer_impl"):
-        del values["transformer_impl"]  # the machine that trains decides it
+    for name in {"bf16", "transformer_impl"} - config.megatron.keys():
+        del values[name]  # the machine that trains decides it
     parts = list(PARTS if config.kernels == "megatron" else stock_parts(values))
     saved_layout.check_layout_can_load(
         checkpoint, values, None if config.architecture == "megatron" else parts
