@@ -16,13 +16,27 @@ import tempfile
 import tomllib
 from collections.abc import Iterable
 from importlib.metadata import distributions
+from itertools import chain
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 #: Never installed or replaced. A container's builds have other versions, and sometimes other names.
 THE_CONTAINERS_OWN = re.compile(r"(py)?torch(-triton)?|triton|numpy|apex|(nvidia|cuda|transformer-engine).*")
 #: These ask for torch or Triton by name, so pip must not look at their requirements.
-WITHOUT_REQUIREMENTS = {"megatron-core": ["packaging>=24.2"], "fla-core": ["einops"]}
+WITHOUT_REQUIREMENTS = {
+    "megatron-core": ["packaging>=24.2"],
+    "fla-core": ["einops"],
+    "flash-qla": [],
+    "tilelang": [
+        "apache-tvm-ffi>=0.1.11,<0.1.13",
+        "z3-solver>=4.13,<4.15.5",
+        "cloudpickle",
+        "ml-dtypes",
+        "psutil",
+        "tqdm",
+    ],
+    "torch-c-dlpack-ext": [],
+}
 #: What Megatron needs for `async_save`; it replaces the container's. Nothing is built against it, and of its
 #: requirements saving uses only psutil. Its wheels need glibc 2.39, so pyproject.toml cannot ask for it.
 ASYNC_SAVE = "nvidia-resiliency-ext==0.7.1"
@@ -41,14 +55,14 @@ def pinned(names: set[str]) -> list[str]:
 def requirements() -> tuple[list[str], list[str]]:
     """Those that pip may resolve, and those to install on their own."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    resolved, alone = [*TEST_TOOLS, "psutil"], []
-    for requirement in project["dependencies"] + project["optional-dependencies"]["gpu"]:
-        if (name := name_of(requirement)) in WITHOUT_REQUIREMENTS:
-            alone += pinned({name})  # of the releases of megatron-core that we allow, only this one trains
-            resolved += WITHOUT_REQUIREMENTS[name]
-        elif not THE_CONTAINERS_OWN.fullmatch(name):
+    resolved = [*TEST_TOOLS, "psutil", *chain(*WITHOUT_REQUIREMENTS.values())]
+    for requirement in project["dependencies"]:
+        if (name := name_of(requirement)) not in WITHOUT_REQUIREMENTS and not THE_CONTAINERS_OWN.fullmatch(
+            name
+        ):
             resolved.append(requirement)
-    return resolved, alone
+    # Pinned: of the releases of megatron-core that we allow, only one trains.
+    return resolved, pinned(set(WITHOUT_REQUIREMENTS))
 
 
 def containers_own() -> set[str]:
