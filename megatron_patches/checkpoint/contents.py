@@ -9,13 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import dict_utils, mapping
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedBase, ShardedTensor
 from torch import Tensor
 
-from megatron_patches.checkpoint import resharding
+from megatron_patches.checkpoint import collective, resharding
 from megatron_patches.checkpoint.index import read_index
 from megatron_patches.errors import UserError
 
@@ -53,10 +52,15 @@ def load_state(directory: Any, tensors: dict[str, Tensor]) -> None:
         tensor.copy_(saved[key][tuple(map(slice, tensor.shape))])
 
 
-def review_request(request: dict[str, Any], directory: str, biased: bool) -> None:
+def review_request(
+    request: dict[str, Any],
+    directory: str,
+    biased: bool,
+    gather: Callable[[Any], list[Any]] = collective.gather,
+) -> None:
     """Before anything is read: let a router start without a saved bias, and refuse any other gap.
 
-    All ranks call this together.
+    All ranks call this together, unless one holds the whole model and gives its own `gather`.
     """
     entries = {key.partition("/")[0]: entry for key, entry in saved_entries(directory).items()}
     if biased and any(key.endswith("router.qb_beta") for key in entries):
@@ -73,8 +77,7 @@ def review_request(request: dict[str, Any], directory: str, biased: bool) -> Non
     wanted = tensors_in(request)
     problems = {tensor.key: problem for tensor in wanted if (problem := _misfit(tensor, entries))}
     # Each rank sees its own pipeline stage only.
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, ({t.key for t in wanted if t.key.startswith("decoder.")}, problems))
+    everyone = gather(({t.key for t in wanted if t.key.startswith("decoder.")}, problems))
     used = set().union(*(keys for keys, _ in everyone))
     problems = {key: problem for _, found in everyone for key, problem in found.items()}
     for key, entry in entries.items():

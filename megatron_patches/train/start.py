@@ -61,6 +61,12 @@ def continued_checkpoint(config: Config, flags: Flags) -> Path | None:
     return source if source and name == "load" and not is_fresh and source.name != "release" else None
 
 
+def first_checkpoint(config: Config, flags: Flags) -> Path | None:
+    """The checkpoint of `load` or `pretrained_checkpoint`, until the run has one of its own."""
+    start = None if find.last_whole(Path(config.run.dir, CHECKPOINTS)) else _source(flags)
+    return start[1] if start else None
+
+
 def check_layout_can_load(checkpoint: Path, config: Config, flags: Flags) -> None:
     """Refuse `flags`, which are those of `recipe.assemble`, unless their layout can load `checkpoint`."""
     values = vars(with_defaults(flags))

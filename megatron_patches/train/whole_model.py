@@ -119,12 +119,18 @@ def _build_backbone(config: Config, hardware: Hardware, saved: dict[str, Any]) -
     return build_model(replace(whole, megatron=flags), hardware, head=False)
 
 
-def _load_weights(model: Any, checkpoint: Path) -> None:
-    from megatron.core import dist_checkpointing, parallel_state
+def sharded_weights(model: Any) -> dict[str, Any]:
+    """What to ask a checkpoint for. Transformer Engine's extra state is FP8's, and only TE writes it."""
+    from megatron.core import parallel_state
 
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     request = model.sharded_state_dict(metadata={"singleton_local_shards": False, "dp_cp_group": group})
-    # Transformer Engine's extra state is FP8's, and a checkpoint has it only if TE wrote it.
-    request = {name: entry for name, entry in request.items() if not name.endswith("_extra_state")}
+    return {name: entry for name, entry in request.items() if not name.endswith("_extra_state")}
+
+
+def _load_weights(model: Any, checkpoint: Path) -> None:
+    from megatron.core import dist_checkpointing
+
+    request = sharded_weights(model)
     loaded = dist_checkpointing.load(request, str(checkpoint))
     model.load_state_dict({name: loaded[name] for name in request}, strict=False)
