@@ -69,7 +69,8 @@ def _tensors(descriptor: int, end: int) -> Iterator[Span]:
             try:
                 entries = zipfile.ZipFile(_Window(descriptor, (start, end))).infolist()
                 for entry in (entry for entry in entries if entry.file_size > _SMALL and _has_crc(entry)):
-                    header = start + entry.header_offset
+                    if not start <= (header := start + entry.header_offset) < end:
+                        return
                     lengths = _HEADER.unpack(os.pread(descriptor, _HEADER.size, header))
                     data = header + _HEADER.size + sum(lengths)
                     yield data, data + entry.file_size

@@ -24,9 +24,11 @@ def require_can_save(context: CallbackContext, say: Callable[[str], None]) -> No
     """Check the disk's room, and make a trial save. All ranks call this together."""
     config = global_vars.get_run_config()
     policy, root = config.checkpoint, Path(config.checkpoint.save)
+    if config.validation.skip_train or config.train.freeze_all_layers or not parallel_state.is_initialized():
+        return  # it saves no weights, or a script has process groups of its own
     start = context.train_state.iteration
     last = min(config.train.train_iters, _next_multiple(start, config.train.exit_interval))
-    if config.validation.skip_train or config.train.freeze_all_layers or last <= start:
+    if last <= start:
         return
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     metadata = {"singleton_local_shards": False, "dp_cp_group": group}
@@ -43,7 +45,8 @@ def require_can_save(context: CallbackContext, say: Callable[[str], None]) -> No
         if policy.ckpt_load_validate_sharding_integrity:
             tensors = dict(enumerate(contents.tensors_in(weights)))
             validation.validate_sharding_integrity(validation.determine_global_metadata(tensors)[1])
-        _trial_save(root)
+        if global_vars.get_one_logger() is None:  # it cannot record a save before training has begun
+            _trial_save(root)
 
 
 def _next_multiple(step: int, interval: int | None) -> int:
@@ -64,7 +67,7 @@ def _least_bytes(weights: list[Any]) -> int:
     )
 
 
-class _SmallModel:
+class _SmallModel(torch.nn.Module):
     """One row of a tensor on each rank, in place of the model."""
 
     def sharded_state_dict(self, **_: Any) -> dict[str, ShardedTensor]:
