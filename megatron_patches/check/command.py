@@ -1,5 +1,6 @@
 """The stages of `idbal check` in their order, on one rank."""
 
+import os
 import signal
 import sys
 import time
@@ -21,8 +22,8 @@ from megatron_patches.check.lines import (
     Line,
     by_value,
     duration,
+    listed,
     name_ranks,
-    verdict,
 )
 from megatron_patches.check.ranks import Ranks, StageFailed
 from megatron_patches.check.survey import Survey, in_scratch, survey
@@ -38,7 +39,7 @@ LINK_SECONDS = 120
 
 
 class Refused(Exception):
-    """Every rank has the same error in its config."""
+    """What `idbal train` would say of the config, once for all ranks."""
 
 
 def check(source: str, overrides: Sequence[str], timeout: float, place: Path | None) -> int:
@@ -49,28 +50,33 @@ def check(source: str, overrides: Sequence[str], timeout: float, place: Path | N
     except (UserError, OSError) as error:
         config = UserError(str(error))
     default_environment(config if isinstance(config, Config) else build_config({}))
+    try:
+        return _check_and_clean_up(Check(Ranks(timeout), place), config, began)
+    except dist.DistError as error:
+        raise UserError(f"The ranks cannot reach each other: {str(error).splitlines()[0]}") from error
+
+
+def _check_and_clean_up(this: "Check", config: Config | UserError, began: float) -> int:
+    ranks = this.ranks
     for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _interrupt)
-    ranks = Ranks(timeout)
-    this = Check(ranks, place)
     try:
         try:
             this.run(config)
             this.clean_up()
             status = this.conclude(time.monotonic() - began)
         except Refused as refusal:
-            this.say(f"Error: {refusal}", sys.stderr)
+            this.say(str(refusal), sys.stderr)
             status = 1
         ranks.leave()
         return status
     except BaseException as error:
         _ignore_signals()
         ranks.stop_others()
+        this.clean_up()
         if this.folder:  # every rank, as each may be the last to have stopped writing
             scratch.remove(this.folder)
-        if isinstance(error, dist.DistError):
-            raise UserError(f"The ranks have lost each other: {str(error).splitlines()[0]}") from error
         if not isinstance(error, KeyboardInterrupt):
             raise
         this.say("Interrupted. The check is not finished.", sys.stderr)
@@ -137,7 +143,7 @@ class Check:
         """Keep the logs behind a failed line, and add where they are."""
         if line.status != FAILED or not self._logs:
             return line
-        folder = self.ranks.agree(None, lambda _: scratch.log_folder(self.folder))
+        folder = self.ranks.agree(None, lambda _: scratch.log_folder(self.folder, self._run))
         for stage, output in self._logs.items():
             scratch.keep_log(folder, self.folder, stage, self.ranks.rank, output)
         self._logs.clear()
@@ -147,6 +153,7 @@ class Check:
     def _check_config(self, config: Config | UserError) -> None:
         self._refuse(config)
         assert isinstance(config, Config)
+        self._run = Path(config.run.dir)
         found = self._stage("config", partial(survey, config))
         self._logs.clear()
         self._refuse(found)
@@ -162,10 +169,13 @@ class Check:
     def _refuse(self, outcome: object) -> None:
         error = str(outcome) if isinstance(outcome, UserError) else None
         causes = self.ranks.agree(error, lambda errors: by_value(dict(enumerate(errors))))
-        if len(causes) == 1 and causes[0][0]:
-            raise Refused(causes[0][0])
-        if faults := [f"{name_ranks(ranks, self.hosts)}: {cause}" for cause, ranks in causes if cause]:
-            raise StageFailed(verdict("config", faults, "").detail)
+        errors = [
+            f"Error{f' for {name_ranks(ranks, self.hosts)}' * (len(causes) > 1)}: {cause}"
+            for cause, ranks in causes
+            if cause
+        ]
+        if errors:
+            raise Refused(listed(errors, "\n"))
 
     def _check_folder(self) -> None:
         def make(_: object) -> Path | str:
@@ -181,6 +191,7 @@ class Check:
         if isinstance(folder := self.ranks.agree(None, make), str):
             raise StageFailed(folder)
         self.folder = folder
+        os.environ.setdefault("IDBAL_CACHE_DIR", str(folder / "compile-cache"))  # the jobs compile once
         self._stage("folder", partial(scratch.try_writing, folder, self.ranks.rank))
         self._show(Line("folder", OK, f"every rank sees and writes {folder.parent}"))
 

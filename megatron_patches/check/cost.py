@@ -10,9 +10,12 @@ from megatron_patches.check import scratch
 from megatron_patches.check.lines import OK, Line, duration, figure, name_ranks, size, verdict
 from megatron_patches.check.real_model import WARM_STEPS, Record
 from megatron_patches.check.survey import Survey
-from megatron_patches.checkpoint import find
+from megatron_patches.checkpoint import find, verify
 from megatron_patches.metrics.throughput import peak_tflops, throughput
 from megatron_patches.runs.folder import CHECKPOINTS
+
+#: The share of its memory beyond which a rank has no room for a step that is less even than the first few.
+FULL = 0.95
 
 
 def step_seconds(records: Sequence[Record]) -> float:
@@ -23,10 +26,11 @@ def step_seconds(records: Sequence[Record]) -> float:
 
 
 def memory(records: Sequence[Record], hosts: Sequence[str]) -> Line:
-    rank, record = max(enumerate(records), key=lambda entry: entry[1].memory)
-    tensors = "resident" if record.tensor_memory is None else f"({size(record.tensor_memory)} in tensors)"
-    peak = f"at most {size(record.memory)} {tensors} of {size(record.capacity)}"
-    return Line("memory", OK, f"{peak}, for {name_ranks([rank], hosts)}")
+    rank, record = max(enumerate(records), key=lambda entry: entry[1].memory / entry[1].capacity)
+    cache = f" ({size(record.reserved)} with torch's cache)" if record.reserved else ""
+    peak = f"at most {size(record.memory)}{cache} of {size(record.capacity)}, for {name_ranks([rank], hosts)}"
+    advice = "Uneven loads will need more: lower megatron.micro_batch_size, or see `idbal plan`"
+    return verdict("memory", [f"{peak}. {advice}."] * (record.memory > FULL * record.capacity), peak)
 
 
 def speed(records: Sequence[Record], gpu: str | None) -> Line:
@@ -43,8 +47,8 @@ def speed(records: Sequence[Record], gpu: str | None) -> Line:
 
 def save(records: Sequence[Record], survey: Survey, job: Path) -> Line:
     """Also whether the run's checkpoints will fit on its disk."""
-    checkpoint = job / CHECKPOINTS / f"iter_{records[-1].saved_step:07d}"
-    if reason := find.damage(checkpoint):
+    checkpoint = find.at_step(job / CHECKPOINTS, records[-1].saved_step)
+    if reason := verify.quick_damage(checkpoint):
         return verdict("save", [f"the checkpoint is not whole: {reason}"], "")
     written = sum(file.stat().st_size for file in checkpoint.rglob("*") if file.is_file())
     disk = scratch.nearest_folder(survey.run)

@@ -54,9 +54,8 @@ def judge_biases(records: Sequence[Record], run: Run, hosts: Sequence[str]) -> L
             held = {rank: record.steps[number].biases.get(row) for rank, record in enumerate(records)}
             recorded = bias_hash(bias_RE[row])
             if odd := [rank for rank, found in held.items() if found not in (None, recorded)]:
-                faults.append(
-                    f"{name}, from step {number}: {name_ranks(odd, hosts)} and the last rank disagree"
-                )
+                who = name_ranks(odd, hosts)
+                faults.append(f"{name}, from step {number}: the bias of {who} is not the run's recorded one")
                 break
     detail = (
         f"every copy is the same, bit for bit, after each step; the largest is {abs(run.bias[-1]).max():.2g}"

@@ -39,9 +39,10 @@ TOLERANCES = {
     "fp4": Tolerance(2e-2, 0.5),
 }
 #: A vector's gradient is a sum over all tokens and much of it cancels, so its rounding errors weigh more.
-VECTOR_ALLOWANCE = 4
+VECTOR_ALLOWANCE = 2
 #: A gradient smaller than this share of the rank's whole gradient is measured against that share.
 FLOOR = 1e-4
+OUTPUTS = "the MoE layers' output"
 #: With either, Megatron refuses torch's delta rule.
 _NEED_FLA = ("gdn_pre_gated_delta_rule_fusion", "gdn_gated_output_norm_fusion")
 
@@ -50,8 +51,8 @@ _NEED_FLA = ("gdn_pre_gated_delta_rule_fusion", "gdn_gated_output_norm_fusion")
 class Step:
     """What one rank saw of the second step."""
 
-    #: By a name that is the same under both kernels.
-    gradients: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    #: `OUTPUTS`, and each weight's gradient, by a name that is the same under both kernels.
+    tensors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
     vectors: set[str] = field(default_factory=set)
     #: On the last pipeline stage.
     loss: float | None = None
@@ -99,14 +100,14 @@ def compare(ours: Step, stock: Step) -> Difference:
     """A kind of weight is the same weight in all of this rank's layers."""
     errors, norms = defaultdict[str, float](float), defaultdict[str, float](float)
     vectors = set(map(_kind, stock.vectors))
-    for name in ours.gradients | stock.gradients:
-        mine, theirs = ours.gradients.get(name), stock.gradients.get(name)
+    for name in ours.tensors | stock.tensors:
+        mine, theirs = ours.tensors.get(name), stock.tensors.get(name)
         if mine is None or theirs is None or mine.shape != theirs.shape:
             errors[_kind(name)] = math.inf
             continue
         errors[_kind(name)] += float(np.square(mine - theirs, dtype=np.float64).sum())
         norms[_kind(name)] += float(np.square(theirs, dtype=np.float64).sum())
-    floor = FLOOR**2 * sum(norms.values()) or math.ulp(0)
+    floor = FLOOR**2 * sum(norms[kind] for kind in norms if kind != OUTPUTS) or math.ulp(0)
     relative = {kind: math.sqrt(error / max(norms[kind], floor)) for kind, error in errors.items()}
     return Difference((ours.loss, stock.loss), {kind: (relative[kind], kind in vectors) for kind in relative})
 
@@ -130,16 +131,18 @@ def judge(found: Sequence[Difference], runs: tuple[Path, Path], survey: Survey, 
     for kind in dict.fromkeys(kind for kind, rank in worst_first if shares[kind, rank][0] > 1):
         ranks = [rank for other, rank in worst_first if other == kind and shares[kind, rank][0] > 1]
         _, error, limit = shares[kind, ranks[0]]
-        faults.append(
-            f"the gradient of {kind} is off by {error:.1e} (limit {limit:.1e}), {name_ranks(ranks, hosts)}"
-        )
+        faults.append(f"{kind} is off by {error:.1e} (limit {limit:.1e}), {name_ranks(ranks, hosts)}")
     _, error, limit = shares[worst_first[0]]
     detail = (
         f"as stock Megatron in {survey.precision}: the same routing, the loss within {loss_error:.0e}, "
-        f"the worst gradient within {error:.1e} (limit {limit:.1e})"
+        f"every gradient and MoE output within {error:.1e} (limit {limit:.1e})"
     )
     return verdict("fast path", faults, detail)
 
 
 def _kind(name: str) -> str:
-    return re.sub(r"^\d+\.|^.*layers\.\d+\.(mtp_model_layer\.)?", "", name)
+    return (
+        name
+        if name == OUTPUTS
+        else "the gradient of " + re.sub(r"^.*layers\.\d+\.(mtp_model_layer\.)?|^\d+\.", "", name)
+    )

@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training.callbacks import CallbackContext
+from torch import Tensor
 
-from megatron_patches.check.fast_path import Step
+from megatron_patches.balancing.router_counter import in_backward
+from megatron_patches.check.fast_path import OUTPUTS, Step
 from megatron_patches.check.probe import Probe
 from megatron_patches.integrations.megatron_routers import moe_layers
 
@@ -22,6 +24,7 @@ class GradientProbe(Probe):
     def __init__(self, tell: Callable[[str], None], step: Step) -> None:
         super().__init__(tell)
         self.step = step
+        self._outputs: list[Tensor] = []
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         super().on_train_step_start(context)
@@ -30,6 +33,7 @@ class GradientProbe(Probe):
         for chunk in context.model:
             for layer in moe_layers(chunk):
                 layer.router.register_forward_pre_hook(pin_routing)
+                layer.register_forward_hook(self._note_output)
         config = get_model_config(context.model[0])
         finalize = config.finalize_model_grads_func
 
@@ -47,17 +51,21 @@ class GradientProbe(Probe):
         self.step.loss = None if loss is None else float(loss)
         self.stop_after_this_step()
 
+    def _note_output(self, layer: Any, args: Any, output: tuple[Tensor, ...]) -> None:
+        if not in_backward():
+            self._outputs.append(_on_host(output[0]))
+
     def _record(self, chunks: list[Any]) -> None:
-        parts = defaultdict(list)
+        parts = defaultdict(list, {OUTPUTS: self._outputs} if self._outputs else {})
         for number, chunk in enumerate(chunks):
             _gather_shards(chunk)
             for name, weight in unwrap_model(chunk).named_parameters():
                 if weight.requires_grad:
                     # Megatron has a weight for each expert, in their order; we stack them.
                     key = re.sub(r"\.experts\..*(fc[12])(\.weight\d*)?$", r".experts.\1", f"{number}.{name}")
-                    parts[key].append(weight.main_grad.flatten().to("cpu", torch.float32, copy=True))
+                    parts[key].append(_on_host(weight.main_grad))
                     self.step.vectors |= {key} if weight.squeeze().dim() <= 1 else set()
-        self.step.gradients = {key: torch.cat(tensors).numpy() for key, tensors in parts.items()}
+        self.step.tensors = {key: torch.cat(tensors).numpy() for key, tensors in parts.items()}
 
 
 def pin_routing(router: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -76,6 +84,10 @@ def pin_routing(router: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         clearest_T = (best_CTK[..., -2] - best_CTK[..., -1]).argmax(0)
         fixed = inputs_CTH.take_along_dim(clearest_T[None, :, None], 0).view(real.shape)
     return (fixed + (real - real.detach()), *args[1:])
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().flatten().to("cpu", torch.float32, copy=True)
 
 
 def _gather_shards(chunk: Any) -> None:

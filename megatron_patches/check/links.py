@@ -15,7 +15,13 @@ from megatron_patches.check.lines import Line, name_ranks, verdict
 #: Sets of ranks that have none in common.
 Groups = list[list[int]]
 
-PRODUCTS, WITHIN, BETWEEN = "matrix products", "links within a node", "links between nodes"
+PRODUCTS, HOST = "matrix products", "CPU"
+WITHIN, BETWEEN = "links within a node", "links between nodes"
+TIMED = (PRODUCTS, HOST, WITHIN, BETWEEN)
+#: On GPUs, a rank is slow if it takes this many times as long as the median rank.
+SLOW = {PRODUCTS: 1.3, HOST: 3, WITHIN: 2, BETWEEN: 2}
+#: The same for all work on CPUs, where other processes also delay any work by this many seconds.
+SLOW_ON_A_CPU, CPU_NOISE_SECONDS = 4, 0.05
 #: Every partner in a node of eight. Three partners tell a slow node from one that met a slow node.
 ROUNDS = {WITHIN: 7, BETWEEN: 3}
 #: A larger group gets no all-to-all unless the job runs one: it would connect every pair of its ranks.
@@ -23,9 +29,8 @@ LARGEST_ALL_TO_ALL = 128
 EXPERT = "expert-parallel"
 #: A rank that seems slow is timed again, as many times as this in all.
 ATTEMPTS = 3
-#: On a CPU, other processes delay any work by this much.
-CPU_NOISE_SECONDS = 0.05
 _REPEATS = 5
+_HOST_SECONDS = 0.5
 
 
 @dataclass
@@ -37,6 +42,9 @@ class Measured:
     #: The least time that each kind of work took, and its bytes or operations.
     seconds: dict[str, float] = field(default_factory=dict)
     amounts: dict[str, float] = field(default_factory=dict)
+
+    def note(self, kind: str, seconds: float, amount: float) -> None:
+        self.seconds[kind], self.amounts[kind] = min(seconds, self.seconds.get(kind, seconds)), amount
 
 
 def tournament(players: int, most_rounds: int) -> list[list[tuple[int, int]]]:
@@ -75,7 +83,7 @@ def slow_ranks(kind: str, seconds: Sequence[float | None], gpu: bool) -> tuple[f
     """The usual time, and the ranks that take much longer."""
     times = sorted(time for time in seconds if time is not None)
     usual = times[(len(times) - 1) // 2] if times else 0.0
-    limit = (1.3 if kind == PRODUCTS else 2) * usual if gpu else 3 * usual + CPU_NOISE_SECONDS
+    limit = SLOW[kind] * usual if gpu else SLOW_ON_A_CPU * usual + CPU_NOISE_SECONDS
     return usual, [rank for rank, time in enumerate(seconds) if time is not None and time > limit]
 
 
@@ -87,6 +95,7 @@ def measure(groups: dict[str, Groups], nodes: Groups, backend: str, gpu: bool, t
     dist.init_process_group(backend)
     rank = _Rank(gpu, tell)
     for _ in range(ATTEMPTS):
+        rank.time_host()
         rank.time_products()
         for kind, rounds in pairings(nodes).items():
             for pairs in rounds:
@@ -94,7 +103,7 @@ def measure(groups: dict[str, Groups], nodes: Groups, backend: str, gpu: bool, t
         tell("gathering the times of all ranks")
         times: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(times, rank.found.seconds)
-        if not any(slow_ranks(kind, [t.get(kind) for t in times], gpu)[1] for kind in (PRODUCTS, *ROUNDS)):
+        if not any(slow_ranks(kind, [t.get(kind) for t in times], gpu)[1] for kind in TIMED):
             break
     everyone = {"cross-node": across_nodes(nodes), "whole": [list(range(dist.get_world_size()))]}
     tried = []
@@ -110,6 +119,14 @@ class _Rank:
     def __init__(self, gpu: bool, tell: Callable[[str], None]) -> None:
         self.gpu, self.tell, self.found = gpu, tell, Measured()
         self.device = torch.device("cuda" if gpu else "cpu")
+
+    def time_host(self) -> None:
+        """A process that is starved of CPU time launches its kernels late. Short timings would miss that."""
+        self.tell("timing the CPU")
+        began, loops = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - began) < _HOST_SECONDS:
+            loops += 1
+        self.found.note(HOST, seconds / max(loops, 1) * 1e7, 1e7)
 
     def time_products(self) -> None:
         self.tell("multiplying matrices")
@@ -161,14 +178,12 @@ class _Rank:
             self.found.wrong += [("all-to-all", tuple(sorted({sender, me}))) for sender in senders]
 
     def _time(self, kind: str, work: Callable[[], None], amount: float) -> None:
-        times = [self.found.seconds.get(kind, float("inf"))]
         for _ in range(_REPEATS):
             began = time.perf_counter()
             work()
             if self.gpu:
                 torch.cuda.synchronize()
-            times.append(time.perf_counter() - began)
-        self.found.seconds[kind], self.found.amounts[kind] = min(times), amount
+            self.found.note(kind, time.perf_counter() - began, amount)
 
 
 def judge(measured: Sequence[Measured], kinds: Sequence[str], nodes: Groups, hosts: Sequence[str]) -> Line:

@@ -54,9 +54,9 @@ class Record:
     save: float = math.nan
     #: What one of the run's validations will take.
     validation: float = 0
-    #: Bytes: the most in use, the most in tensors (on a GPU), and what the rank can have.
+    #: Bytes: the most in use, the same with what torch's allocator keeps free, and what the rank can have.
     memory: int = 0
-    tensor_memory: int | None = None
+    reserved: int | None = None
     capacity: int = 0
 
 

@@ -44,7 +44,7 @@ class RunProbe(Probe):
         record, config, args = self.record, get_run_config(), get_args()
         record.saved_step = context.train_state.iteration + (0 if self.resumes else SAVED_STEP)
         self._last_step = record.saved_step + LAST_STEP - SAVED_STEP
-        config.checkpoint.save_interval = record.saved_step
+        config.checkpoint.save_interval, config.train.exit_interval = record.saved_step, None
         validation = config.validation
         validation.eval_interval, validation.start_eval_at_iter = (
             None if self.resumes else self._last_step,
@@ -118,8 +118,8 @@ class RunProbe(Probe):
         record = self.record
         record.capacity = device_memory(Hardware(torch.cuda.get_device_name() if self._on_gpu else None))
         if self._on_gpu:
-            record.memory = min(torch.cuda.max_memory_reserved() + self._beside_torch, record.capacity)
-            record.tensor_memory = torch.cuda.max_memory_allocated()
+            record.memory = torch.cuda.max_memory_allocated() + self._beside_torch
+            record.reserved = min(torch.cuda.max_memory_reserved() + self._beside_torch, record.capacity)
         else:
             record.memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 

@@ -68,10 +68,10 @@ def try_writing(scratch: Path, rank: int, tell: Callable[[str], None]) -> None:
         os.fsync(file.fileno())
 
 
-def log_folder(scratch: Path | None) -> Path:
-    """Where logs outlive the check: beside the scratch folder, or without one in the working folder."""
+def log_folder(scratch: Path | None, run: Path) -> Path:
+    """Where logs outlive the check: beside the scratch folder, or before there is one, beside the run."""
     if scratch is None:
-        return Path(f"{_LOGS}{os.urandom(4).hex()}").absolute()
+        return nearest_folder(run.resolve().parent) / f"{_LOGS}{os.urandom(4).hex()}"
     return scratch.with_name(scratch.name.replace(PREFIX, _LOGS))
 
 

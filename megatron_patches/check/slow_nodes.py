@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from megatron_patches.check import links
 from megatron_patches.check.lines import DOES_NOT_APPLY, Line, figure, name_ranks, verdict
 
+_UNITS = {links.PRODUCTS: (1e12, "TFLOP/s"), links.HOST: (1e6, "million loops/s")}
+
 
 def judge(measured: Sequence[links.Measured], nodes: links.Groups, hosts: Sequence[str], gpu: bool) -> Line:
     faults, usual_rates = [], []
-    for kind in (links.PRODUCTS, *links.ROUNDS):
+    for kind in links.TIMED:
         seconds = [rank.seconds.get(kind) for rank in measured]
         usual, slow = links.slow_ranks(kind, seconds, gpu)
         if not usual:
@@ -29,8 +31,5 @@ def judge(measured: Sequence[links.Measured], nodes: links.Groups, hosts: Sequen
 
 
 def _rate(kind: str, per_second: float) -> str:
-    return (
-        f"{figure(per_second / 1e12)} TFLOP/s"
-        if kind == links.PRODUCTS
-        else f"{figure(per_second / 1e9)} GB/s"
-    )
+    scale, unit = _UNITS.get(kind, (1e9, "GB/s"))
+    return f"{figure(per_second / scale)} {unit}"

@@ -86,7 +86,8 @@ def in_scratch(config: Config, flags: dict[str, Any], folder: Path) -> Config:
     """`config` with other flags, as a run that writes only into `folder` and records every step's loads."""
     moved = {name: str(folder / name) for name in _OUTPUTS if isinstance(flags.get(name), str)}
     run = replace(config.run, loads_every=1)
-    return replace(config, megatron=flags | moved, run=run, wandb=WandbSettings()).in_folder(folder)
+    config = replace(config, megatron=flags | moved, run=run, wandb=WandbSettings(), max_epochs=None)
+    return config.in_folder(folder)
 
 
 def _groups(args: Any) -> dict[str, links.Groups]:

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from megatron_patches.check.real_model import LAST_STEP
-from megatron_patches.checkpoint import find
+from megatron_patches.checkpoint import find, retention
 from megatron_patches.megatron_args import batches, table
 from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.megatron_args.flags import Flags
@@ -60,8 +60,6 @@ def remaining(job: Job) -> dict[str, int]:
         return max(0, last // interval - after // interval) if interval else 0
 
     saves = multiples(args.save_interval) + (first < last and last % (args.save_interval or last + 1) != 0)
-    # The one before is deleted only once the next is whole.
-    kept = min(saves, multiples(args.save_retain_interval) + 2) if args.save_retain_interval else saves
     validations = multiples(args.eval_interval, max(first, (args.start_eval_at_iter or 0) - 1)) + 1
     tokens = (batches.total_samples(flags) - done) * args.seq_length
     return {
@@ -69,7 +67,7 @@ def remaining(job: Job) -> dict[str, int]:
         "tokens": tokens,
         "saves": saves,
         "validations": validations,
-        "checkpoints": kept,
+        "checkpoints": retention.most_on_disk(first, last, args.save_interval, args.save_retain_interval),
     }
 
 
@@ -94,7 +92,8 @@ def real(job: Job) -> Flags:
     length, needed = (
         ("train_samples", (last + 1) * batch) if flags.get("train_samples") else ("train_iters", last + 1)
     )
-    return flags | {length: max(flags[length], needed)}
+    # With an end, the job asks only for the room of its own checkpoint.
+    return flags | {length: max(flags[length], needed), "exit_interval": last}
 
 
 def shrunk(job: Job) -> Flags:
@@ -105,7 +104,8 @@ def shrunk(job: Job) -> Flags:
     flags = _without(user, *_START, *_LEFT_OUT, *_NOT_FOR_SHRUNK, *schedule)
     for name, most in WIDTHS.items():
         multiple = sizes.tp * 2 * sizes.cp if name == "seq_length" else math.lcm(sizes.tp, sizes.etp)
-        if width := getattr(args, name):
+        # Megatron learns the size of a plain data set's vocabulary later, from the tokenizer.
+        if width := getattr(args, name) or (name == "padded_vocab_size" and most):
             flags[name] = min(width, math.ceil(most / multiple) * multiple)
     patterns = [getattr(args, name) or 1 for name in _BY_LAYER]
     has_own_depth = sizes.pp > 1 or any(map(user.get, _COUNTED_LAYERS))
@@ -118,6 +118,8 @@ def shrunk(job: Job) -> Flags:
         "kv_channels": args.kv_channels,
         # Logits as wide as the real model's.
         "init_method_std": args.init_method_std * math.sqrt(args.hidden_size / flags["hidden_size"]),
+        # A residual that is large beside each layer's output keeps rounding errors from growing with depth.
+        "embedding_init_method_std": 1.0,
         "micro_batch_size": micro_batch,
         "global_batch_size": micro_batch * micro_batches * args.data_parallel_size,
         "tokenizer_type": "NullTokenizer",
@@ -129,12 +131,13 @@ def shrunk(job: Job) -> Flags:
         "num_workers": 0,
         "train_iters": 3,
         # One step moves every weight that starts at zero, where it would hide a wrong kernel.
-        "lr": 3e-3,
+        "lr": 1e-3,
         "lr_decay_style": "constant",
         "loss_scale": 256 if args.fp16 else None,
         "hidden_dropout": 0,
         "attention_dropout": 0,
         "save_interval": 1,
+        "exit_interval": 2,
         "no_save_optim": True,
         "gdn_kernel_backend": args.gdn_kernel_backend,
     }
