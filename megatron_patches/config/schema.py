@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, asdict, dataclass, field, fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -96,6 +96,16 @@ class Config:
 
     def in_folder(self, folder: str | Path) -> "Config":
         return replace(self, run=replace(self.run, dir=str(Path(folder).expanduser())))
+
+    def balancer_settings(self) -> Tree:
+        """The balancer's part of a run's identity."""
+        rule = self.to_tree()["balancer"]
+        return {"balancer": rule.pop("name")} | {f"balancer.{name}": value for name, value in rule.items()}
+
+    def balancer_defaults(self) -> Tree:
+        """What a run had for a setting that did not exist when it began."""
+        optional = (setting for setting in fields(self.balancer) if setting.default is not MISSING)
+        return {f"balancer.{setting.name}": setting.default for setting in optional}
 
     def to_tree(self) -> Tree:
         """The form that `build_config` reads back."""

@@ -3,7 +3,6 @@
 import functools
 import shlex
 import sys
-from dataclasses import MISSING, fields
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,9 @@ class RunLog:
     ) -> None:
         """Locks `config.run.dir`. `settings`, `layout`, `content` and `flags` are those of `RunFolder`."""
         self.config, self.console = config, console or Messages(sys.stderr)
-        optional = (field for field in fields(config.balancer) if field.default is not MISSING)
-        defaults = {f"balancer.{field.name}": field.default for field in optional}
-        self.folder = RunFolder(config.to_tree(), settings, layout, content, defaults, flags)
+        self.folder = RunFolder(
+            config.to_tree(), settings, layout, content, config.balancer_defaults(), flags
+        )
         self.wandb_failsafe = Failsafe("wandb", self.console.say)
         self.recorder: Recorder | None = None
         self._host_copy = AsyncHostCopy()

@@ -40,9 +40,7 @@ class ScriptLog(RunLog):
         self, config: Config, model: str, controller: Controller, ranks: int, shares_wandb: bool
     ) -> None:
         config, routers = replace(config, experiment=model), controller.description
-        rule = config.to_tree()["balancer"]
-        settings = {"balancer": rule.pop("name"), "architecture": model}
-        settings |= {f"balancer.{name}": value for name, value in rule.items()}
+        settings = config.balancer_settings() | {"architecture": model}
         settings |= {f"routers.{name}": routers[name] for name in ("layers", "is_mtp", "experts", "topk")}
         try:
             super().__init__(config, settings, {"ranks": ranks})

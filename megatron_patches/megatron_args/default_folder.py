@@ -61,7 +61,7 @@ def _holds_data_of(run: Path, config: Config) -> bool:
 
 
 def _our_fixed_settings(config: Config) -> Any:
-    return config.to_tree()["balancer"], config.architecture
+    return config.balancer_settings(), config.architecture
 
 
 def _set_flags(config: Config) -> Flags:

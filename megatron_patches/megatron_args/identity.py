@@ -46,9 +46,7 @@ class RunIdentity:
         if values[batches.SCHEDULE]:
             del self.fixed["global_batch_size"]  # Megatron derives one from the layout, and never uses it
 
-        balancer = config.to_tree()["balancer"]
-        self.settings = {"balancer": balancer.pop("name"), "architecture": config.architecture, "data": data}
-        self.settings |= {f"balancer.{name}": value for name, value in balancer.items()}
+        self.settings = config.balancer_settings() | {"architecture": config.architecture, "data": data}
         self.settings |= {FLAG + name: value for name, value in listed.items()}
         self.layout = {"kernels": config.kernels} | {FLAG + name: getattr(args, name) for name in _LAYOUT}
         unlisted = {name: value for name, value in self.fixed.items() if name not in listed}

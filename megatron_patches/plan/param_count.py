@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any
 
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
@@ -60,6 +60,8 @@ class ParamCount:
     #: The final norm or read, and an untied output layer.
     head: Count
     mtp: Count
+    #: The model itself, on the meta device.
+    model: Any = field(compare=False, repr=False)
 
     @property
     def backbone(self) -> Count:
@@ -109,4 +111,5 @@ def count_parameters(config: Config, vocabulary: int) -> ParamCount:
             item for item in named if not item[0].startswith(("embedding.", "decoder.layers.", "mtp."))
         ),
         mtp=count(item for item in named if item[0].startswith("mtp.")),
+        model=model,
     )

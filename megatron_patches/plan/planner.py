@@ -12,7 +12,7 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import layout, recipe, support, table
+from megatron_patches.megatron_args import layout, recipe, stages, support, table
 from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, read_flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
@@ -20,6 +20,7 @@ from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
 from megatron_patches.plan import preflight
 from megatron_patches.plan.memory import Memory, estimate_memory
 from megatron_patches.plan.param_count import ParamCount, count_parameters
+from megatron_patches.train import start
 from megatron_patches.train.epochs import MAX_EPOCHS, check_epochs
 from megatron_patches.train.job import NO_DATA, Job, build_job, megatron_refusals, start_step
 
@@ -52,30 +53,35 @@ class Plan:
 def plan_job(config: Config, gpus: int, gpu_memory: float, ready: bool, image: str | None) -> Plan:
     user = read_flags(config.megatron)
     layout.check_values(user)
-    config = replace(in_its_folder(config), megatron=user)
+    config, has_data = in_its_folder(config), bool(config.data) or any(map(user.get, recipe.DATA_FLAGS))
     notes = preflight.check_packages(config, user, ready, image)
-    has_data = bool(config.data) or any(map(user.get, recipe.DATA_FLAGS))
+    if precision := preflight.precision_as_trained(config, user):
+        notes.append("Planned in fp32, in which the run was trained. On GPUs, add megatron.bf16=false.")
+    config = replace(config, megatron=(user := user | precision))
     if ready and not has_data:
         raise UserError(NO_DATA)
-    if ready:
-        preflight.require_writable(Path(config.run.dir))
     data = select_data(user.get("data_path") or config.data, lambda line: None)
     flags = recipe.assemble(config, user, CLUSTER, data)
-    param_count = count_parameters(config, _vocabulary(flags))
-    start = start_step(config, user)
-    ahead = replace(config, megatron=layout.from_step(user, start))
-    planner = _Planner(ahead, data, param_count, gpu_memory * GIB)
+    start.check_start(config, flags, data.prefixes)
+    param_count, step = count_parameters(config, _vocabulary(flags)), start_step(config, user)
+    ahead = replace(config, megatron=layout.from_step(user, step))
+    planner = _Planner(ahead, data, param_count, gpu_memory * GIB, start.continued_checkpoint(config, flags))
     if problem := planner.problem({}, gpus):
         raise UserError(f"{problem} {planner.advice(gpus)}".strip())
     job, epochs = _ask_megatron(config, gpus), []
     if has_data:
-        preflight.check_data(job, image)
-        epochs = check_epochs(job.args, job.run_config.data.dataset, start, config.max_epochs or MAX_EPOCHS)
+        preflight.check_tokenizer(job, image)
+        preflight.check_folder(job, config)
+        epochs = check_epochs(job.args, job.run_config.data.dataset, step, config.max_epochs or MAX_EPOCHS)
     else:
         notes.append("No data is set. To train, add data=FOLDER.")
+    preflight.check_checkpoints(job, config, flags, param_count.model)
+    planner.check_it_loads({})
+    if ready:
+        preflight.require_writable(Path(config.run.dir))
     if unchecked := [name for name, value in user.items() if value and table.entry(name).is_unchecked]:
         notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
-    notes += support.notes(config, user, flags)
+    notes += [*support.notes(config, user, flags), *stages.notes(user, flags)]
     return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), epochs, notes)
 
 
@@ -96,11 +102,19 @@ class _Planner:
     data: Selection
     param_count: ParamCount
     gpu_bytes: float
+    #: The checkpoint whose optimizer state the job loads.
+    continued: Path | None
+
+    def flags(self, change: Flags) -> Flags:
+        return recipe.assemble(self.config, self.config.megatron | change, CLUSTER, self.data)
+
+    def check_it_loads(self, change: Flags) -> None:
+        if self.continued:
+            start.check_layout_can_load(self.continued, self.config, self.flags(change))
 
     def memory(self, change: Flags, gpus: int) -> Memory:
-        flags = recipe.assemble(self.config, self.config.megatron | change, CLUSTER, self.data)
         with megatron_refusals():
-            return estimate_memory(self.param_count, flags, gpus)
+            return estimate_memory(self.param_count, self.flags(change), gpus)
 
     def fits(self, change: Flags, gpus: int) -> bool:
         return self.memory(change, gpus).total <= (1 - HEADROOM) * self.gpu_bytes
@@ -124,9 +138,12 @@ class _Planner:
         """A layout for these GPUs; or else for fewer of them; or else for more."""
         fewer = layout.most_usable_ranks(self.config.megatron, gpus)
         doublings = (1 << power for power in range(gpus.bit_length(), 13))
-        for count in dict.fromkeys((gpus, fewer or gpus, *doublings)):
+        # Fewer GPUs need no less memory, but may be all that can load the checkpoint.
+        halvings = [1 << power for power in reversed(range(gpus.bit_length()))] if self.continued else []
+        for count in dict.fromkeys((gpus, fewer or gpus, *halvings, *doublings)):
             for change in self._changes(count):
                 try:
+                    self.check_it_loads(change)
                     if self.fits(change, count) and not self.problem(change, count):
                         return f"This can work on {count} GPUs: {layout.as_overrides(change)}"
                 except UserError:

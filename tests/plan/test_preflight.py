@@ -9,7 +9,9 @@ from megatron_patches.data.builtin import builtin_corpus
 from megatron_patches.data.indexed import read_tokens
 from megatron_patches.data.prepare import prepare
 from tests.plan.planning import plan as plan_on_64
+from tests.support.training import EP, PP
 from tests.training.nano import NANO, train
+from tests.training.test_resume import SHARDED, contents
 
 
 def plan(*overrides, gpus=1, **options):
@@ -79,10 +81,10 @@ def test_far_too_many_epochs_are_refused_until_they_are_asked_for(other, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("flag", ["optimizer=muon", "moe_token_dispatcher_type=flex", "enable_msc=true"])
+@pytest.mark.parametrize("flag", ["optimizer=muon", "moe_token_dispatcher_type=flex", "async_save=true"])
 def test_a_missing_package_is_refused_unless_an_image_may_have_it(flag, tmp_path):
     refusal = plan(f"megatron.{flag}")
-    assert "is not installed" in refusal
+    assert "Install " in refusal
     assert "fits" in plan(f"megatron.{flag}", *advised(refusal))["text"]
     train(tmp_path / "run", f"megatron.{flag}").refused(refusal)
     if "muon" in flag:
@@ -93,3 +95,40 @@ def test_transformer_engines_flags_need_it_where_the_job_runs():
     flag = "megatron.fp8=hybrid"
     assert "needs Transformer Engine" in plan(flag, ready=True)
     assert "fits" in plan(flag, ready=True, image="my.sqsh")["text"]
+
+
+def test_a_start_that_is_missing_cut_short_at_the_end_or_of_another_model_is_refused(shared, copy, other):
+    source, cut = shared(), copy(shared())
+    next(cut.glob("checkpoints/iter_0000004/*.distcp")).write_bytes(b"")
+    begin = f"megatron.pretrained_checkpoint={source}"
+    for overrides, words in [
+        (["megatron.load=missing"], "holds no checkpoint"),
+        ([f"megatron.load={source}"], "Raise megatron.train_iters"),
+        ([f"megatron.pretrained_checkpoint={cut}"], "not a whole checkpoint"),
+        ([begin, f"data={other}"], "tokenizer does not fit the model"),
+        ([begin, "megatron.num_experts=16"], "does not fit this model"),
+        ([f"megatron.load={source}", "megatron.ckpt_step=2", "megatron.adam_beta2=0.5"], "0.95 -> 0.5"),
+    ]:
+        assert words in plan(*overrides)
+    assert "fits" in plan(begin, "balancer=quantile", "kernels=megatron", EP, gpus=2)["text"]
+
+
+def test_the_runs_folder_is_checked_as_the_job_would_and_left_alone(shared, other):
+    folder = shared()
+    before, run = contents(folder), f"run.dir={folder}"
+    assert "fits" in plan(run, "megatron.train_iters=8", "megatron.seed=1234", gpus=2, ready=True)["text"]
+    assert "megatron.lr: 0.001 -> 0.002" in plan(run, "megatron.lr=2e-3")
+    assert "megatron.fp8: None -> hybrid" in plan(run, "megatron.fp8=hybrid")
+    assert "data: " in (refusal := plan(run, f"data={other}", "balancer.kd=0")) and "balancer.kd" in refusal
+    assert "already at step 4" in plan(run, "megatron.train_iters=3")
+    assert "inside the run folder" in plan(f"{run}/checkpoints")
+    assert contents(folder) == before
+
+
+def test_a_layout_that_cannot_load_the_checkpoint_is_refused_and_never_advised(shared):
+    run = (f"run.dir={shared(SHARDED)}", SHARDED)
+    refusal = plan(*run, PP, gpus=2)
+    assert "cannot load the optimizer state" in refusal
+    assert "megatron.pipeline_model_parallel_size=1" in refusal
+    count, advice = re.search(r"can work on (\d+) GPUs: (.*)", plan(*run, gpus=8)).groups()
+    assert "fits" in plan(*run, *advice.split(), gpus=int(count))["text"]
