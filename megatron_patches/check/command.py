@@ -30,7 +30,7 @@ from megatron_patches.check.survey import Survey, in_scratch, survey
 from megatron_patches.config import Config, build_config, load_config
 from megatron_patches.errors import UserError
 from megatron_patches.runs.store import load_run
-from megatron_patches.train.launch import _default_environment as default_environment
+from megatron_patches.train.launch import default_environment
 
 _REAL_MODEL = ("steps", "counts", "biases", "memory", "speed", "save", "whole run", "resume")
 LINES = ("config", "versions", "folder", "links", "slow nodes", "fast path", *_REAL_MODEL)

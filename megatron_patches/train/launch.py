@@ -6,49 +6,58 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_patches.config import Config
 from megatron_patches.config.reader import canonical
+from megatron_patches.config.values import convert
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import choose_hardware
 from megatron_patches.processes import die_with_parent
+from megatron_patches.train import compile_cache
 from megatron_patches.train.adapt import adapt_megatron
-from megatron_patches.train.error_messages import PeerDied, cause_of
+from megatron_patches.train.error_messages import RESUME, cause_of, is_timeout, kind_of
+from megatron_patches.train.failure_notes import leave_note, node_name
 from megatron_patches.train.output import Output
-from megatron_patches.train.watchdog import Watchdog
+from megatron_patches.train.watchdog.link import Ending
+from megatron_patches.train.watchdog.rank_side import Watchdog
 
 #: How long a failed job waits for wandb to upload, while the other ranks wait for it.
 LAST_UPLOAD_SECONDS = 15
-_failing = threading.Lock()
 
 
 def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> None:
     """Train in this process, once. `callbacks` makes further callbacks, once Megatron is imported."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()  # an orphaned rank would train on, and keep the folder locked
-    _default_environment(config)
-    hardware = choose_hardware(config.device, canonical(config.megatron.get("distributed_backend")))
-    output, session, peers = Output(), None, None
+    default_environment(config)
+    caches = compile_cache.unset_variables()
+    is_fake = convert(config.megatron.get("fake_process_group"), bool | None, "megatron.fake_process_group")
+    rank = _Rank()
     try:
+        ranks = 1 if is_fake else int(os.environ["WORLD_SIZE"])
+        rank.watchdog = watchdog = Watchdog(ranks, rank.output.start_up_log.fileno(), rank.fail)
+        hardware = choose_hardware(config.device, canonical(config.megatron.get("distributed_backend")))
         adapt_megatron(hardware)
+        from megatron.training.callbacks import Callback
+
         from megatron_patches.train.job import build_job
         from megatron_patches.train.session import Session
 
-        job = build_job(config, hardware, lambda line: print(line, file=output.console))
-        session = Session(job, output)
-        if job.args.world_size > 1 and job.args.use_gloo_process_groups:
-            timeout = timedelta(minutes=job.args.distributed_timeout_minutes)
-            peers = Watchdog(timeout, lambda rank: _fail(PeerDied(rank), output, session))
-        session.run(callbacks())
-        if peers is not None:
-            peers.leave()
+        class PlaceCaches(Callback):
+            def on_setup_start(self, context: Any) -> None:
+                compile_cache.place_caches(caches, Path(job.config.run.dir))
+
+        job = build_job(config, hardware, lambda line: print(line, file=rank.output.console))
+        rank.session = Session(job, rank.output)
+        rank.session.run([PlaceCaches(), watchdog.callback(job.args), *callbacks()])
+        watchdog.leave()
     except BaseException as error:  # torch's CheckpointException is not an Exception
-        _fail(error, output, session)
+        rank.fail(error)
 
 
-def _default_environment(config: Config) -> None:
+def default_environment(config: Config) -> None:
     if "WORLD_SIZE" not in os.environ:
         if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
             raise UserError("srun started several tasks without torchrun. Use scripts/slurm/submit.sh.")
@@ -59,24 +68,63 @@ def _default_environment(config: Config) -> None:
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron insists
 
 
-def _fail(error: BaseException, output: Output, session: Any) -> NoReturn:
-    """Print the cause and exit. Python's clean-up is skipped: it would wait for ranks that are gone."""
-    _failing.acquire()  # the first thread to fail tells the cause
-    try:
-        cause = cause_of(error, output, session.step if session is not None else 0)
+class _Rank:
+    """The parts of this process that a failure concerns, as far as they exist yet."""
+
+    def __init__(self) -> None:
+        self.output, self.number = Output(), int(os.environ.get("RANK", "0"))
+        self.session: Any = None
+        self.watchdog: Watchdog | None = None
+        self._failing = threading.Lock()
+
+    def fail(self, error: BaseException | Ending) -> NoReturn:
+        """Print the cause and exit. Python's clean-up is skipped: it would wait for ranks that are gone."""
+        self._failing.acquire()  # the first thread to fail tells the cause
+        try:
+            if isinstance(error, Ending):
+                self._follow(error)
+            elif (
+                kind_of(error) == "network"
+                and self.watchdog
+                and (news := self.watchdog.ask(is_timeout(error)))
+            ):
+                self._follow(news, error)
+            else:
+                self._lead(error)
+            if self.session is not None and self.session.wandb_run is not None:
+                upload = threading.Thread(target=self.session.wandb_run.finish, args=(1,), daemon=True)
+                upload.start()
+                upload.join(LAST_UPLOAD_SECONDS)
+        except BaseException:
+            traceback.print_exc(file=self.output.errors)  # with the first error as its context
+        finally:
+            os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+    def _lead(self, error: BaseException) -> None:
+        """Report an error of this rank's own."""
+        cause, kind = cause_of(error, self.output, self.session.step if self.session else 0), kind_of(error)
+        leave_note(kind, self.number, node_name(), f"rank {self.number} on {node_name()}: {cause}")
+        is_refusal = kind == "permanent" and isinstance(error, UserError | KeyboardInterrupt | SystemExit)
+        summary = (
+            cause.strip().splitlines()[-1 if cause.startswith("Traceback") else 0][:500] if cause else ""
+        )
+        ending = Ending(f"rank {self.number} has stopped: {summary}", is_refusal)
+        logged = self.output.path and not isinstance(error, KeyboardInterrupt)
+        self._report(ending, cause + (f"\nMegatron's log: {self.output.path}" if logged else ""), error)
+
+    def _follow(self, ending: Ending, error: BaseException | None = None) -> None:
+        """Report what another rank has caused. This leaves no note, so the true cause stands alone."""
+        self._report(ending, ending.cause + (f" {RESUME}" if ending.stalled else ""), error)
+
+    def _report(self, ending: Ending, message: str, error: BaseException | None) -> None:
+        if self.watchdog is not None:
+            self.watchdog.announce(ending)
+        start_up = self.output.take_start_up_log()
         with contextlib.suppress(OSError):
-            traceback.print_exception(error, file=sys.stdout)
-            if session is not None and session.progress.line_is_open:
-                print(file=output.console)
-        logged = output.path and not isinstance(error, KeyboardInterrupt | PeerDied)
-        log = f"\nMegatron's log: {output.path}" if logged else ""
-        rank = f" on rank {os.environ['RANK']}" if os.environ["WORLD_SIZE"] != "1" else ""
-        print(f"Error{rank}: {cause}{log}", file=output.errors, flush=True)
-        if session is not None and session.wandb_run is not None:
-            upload = threading.Thread(target=session.wandb_run.finish, args=(1,), daemon=True)
-            upload.start()
-            upload.join(LAST_UPLOAD_SECONDS)
-    except BaseException:
-        traceback.print_exc(file=output.errors)  # with the first error as its context
-    finally:
-        os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+            if error is not None and self.output.path is not None:
+                traceback.print_exception(error, file=sys.stdout)
+            if self.session is not None and self.session.progress.line_is_open:
+                print(file=self.output.console)
+        where = f" on rank {self.number}" if os.environ["WORLD_SIZE"] != "1" else ""
+        self.output.errors.write(f"{'' if ending.is_refusal else start_up}Error{where}: {message}\n")
+        self.output.errors.flush()
