@@ -5,6 +5,7 @@ set -euo pipefail
 usage() {
     cat <<'END'
 Usage: torchrun.sh [OPTIONS] train CONFIG [KEY=VALUE]...
+       torchrun.sh [OPTIONS] check CONFIG [KEY=VALUE]...
        torchrun.sh [OPTIONS] wrap [KEY=VALUE]... SCRIPT [SCRIPT ARGUMENTS]...
 
 For several nodes, run the same command on each.
@@ -37,7 +38,7 @@ while [[ ${1-} == -* ]]; do
     esac
     shift 2 || fail "$1 needs a value."
 done
-[[ ${1-} == train || ${1-} == wrap ]] || fail "expected 'train' or 'wrap', got '${1-}'. See --help."
+[[ ${1-} =~ ^(train|wrap|check)$ ]] || fail "expected 'train' or 'wrap' or 'check', got '${1-}'. See --help."
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "--nodes must be a positive whole number, got '$nodes'."
 [[ $ranks =~ ^([1-9][0-9]*|gpu)$ ]] || fail "--ranks-per-node must be a positive whole number, got '$ranks'."
 
@@ -54,8 +55,8 @@ python=$(dirname "$(readlink -f "$0")")/../.venv/bin/python
 [[ -x $python ]] || python=python3
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 command=("${PYTHON:-$python}" -m torch.distributed.run "${meeting[@]}" --nproc-per-node="$ranks")
-if [[ $1 == wrap && " $* " != *" --exit-signal-handler "* ]]; then
-    exec "${command[@]}" -m megatron_patches "$@" # such a script does not save on SIGTERM
+if [[ $1 == check || ($1 == wrap && " $* " != *" --exit-signal-handler "*) ]]; then
+    exec "${command[@]}" -m megatron_patches "$@" # these do not save on SIGTERM
 fi
 
 # torchrun kills its ranks 30 s after a SIGTERM, and Slurm signals every process of a step. So torchrun
@@ -89,4 +90,12 @@ trap '[[ $(rank_ids) ]] || kill -KILL "$torchrun" 2>/dev/null || true' INT
 
 # `wait` also returns when a signal arrives.
 while kill -0 "$torchrun" 2>/dev/null; do wait "$torchrun" || true; done
-wait "$torchrun"
+status=0
+wait "$torchrun" || status=$?
+
+# A Python without the package leaves train.sbatch no note, and would be requeued like a node that has died.
+finds_package='import importlib.util as i; exit(3 * (not all(map(i.find_spec, ["torch", "megatron_patches"]))))'
+if ((status == 1)) && [[ ${IDBAL_NOTES_DIR-} ]]; then
+    "${command[0]}" -c "$finds_package" || (($? != 3)) || rm -f -- "$IDBAL_NOTES_DIR/may-requeue"
+fi
+((status == 0)) || exit "$status"
