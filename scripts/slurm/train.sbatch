@@ -123,7 +123,7 @@ if [[ $ended_by_slurm ]]; then
     fi
     status=0
     wait "$srun" || status=$?
-    ((status != 255 && status != 127)) || status=0 # bash loses a status that arrives together with a signal
+    ((status > 0 && status != 127)) || status=0 # bash loses a status that arrives together with a signal
     say "Slurm ended the job, with step $(saved_step) saved."
     exit "$status"
 elif ((status)); then

@@ -86,13 +86,14 @@ def test_sigkill(shared, tmp_path, probe, after):
     assert (tmp_path / "finished").exists() and not list(tmp_path.glob("checkpoints/broken_*"))
 
 
-def test_sigkill_while_megatron_deletes_an_old_checkpoint(shared, tmp_path):
-    retain = "megatron.save_retain_interval=100"
-    assert train(tmp_path, retain, probe=DieAtFile("os.rmdir", "iter_0000002")).codes == [-signal.SIGKILL]
-    assert oracles.checkpoint(tmp_path, 2).exists()
-    train(tmp_path, retain).ok()
-    oracles.assert_same_records(tmp_path, shared())
-    assert list(tmp_path.glob("checkpoints/*iter_*")) == [oracles.checkpoint(tmp_path, 4)]
+def test_sigkill_while_an_old_checkpoint_is_deleted(shared, tmp_path):
+    flags = ("megatron.save_retain_interval=100", "megatron.save_interval=1")
+    probe = DieAtFile("os.rmdir", "iter_0000001", step=3)
+    assert train(tmp_path, *flags, "megatron.train_iters=3", probe=probe).codes == [-signal.SIGKILL]
+    train(tmp_path, *flags).ok()
+    oracles.assert_same_checkpoint(tmp_path, shared(), 4)
+    kept = [oracles.checkpoint(tmp_path, step) for step in (3, 4)]
+    assert sorted(tmp_path.glob("checkpoints/*iter_*")) == kept
 
 
 def test_sigterm_to_one_rank_saves_and_stops_all(shared, tmp_path):
@@ -108,7 +109,7 @@ def test_sigterm_to_torchrun_saves_and_stops(tmp_path):
         [*command, "megatron.train_iters=5000"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as torchrun:
         try:
-            wait_until((tmp_path / "steps.bin").exists)
+            wait_until(lambda: (tmp_path / "steps.bin").exists() or torchrun.poll() is not None)
             torchrun.terminate()
             output = torchrun.communicate(timeout=60)[0]
         finally:
