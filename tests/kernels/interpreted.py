@@ -18,13 +18,19 @@ def _patch_tensor_for_numpy_2(tensor, scope):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-interpreter._patch_lang_tensor = _patch_tensor_for_numpy_2
-backend.uses_triton = lambda x: True
-failures = {}
-for name, (check, case) in CHECKS.items():
-    try:
-        check(*case, device="cpu", dtype=torch.float32)
-        failures[name] = None
-    except Exception:
-        failures[name] = traceback.format_exc()
-print(json.dumps(failures))
+def interpret():
+    """Send CPU tensors to the Triton kernels."""
+    interpreter._patch_lang_tensor = _patch_tensor_for_numpy_2
+    backend.uses_triton = lambda x: True
+
+
+if __name__ == "__main__":
+    interpret()
+    failures = {}
+    for name, (check, case) in CHECKS.items():
+        try:
+            check(*case, device="cpu", dtype=torch.float32)
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+    print(json.dumps(failures))

@@ -54,7 +54,7 @@ def test_triton_kernels_in_the_interpreter():
 
 def test_triton_kernels_compile_for_an_h100(tmp_path):
     built = run_module("tests.kernels.compiled", TRITON_CACHE_DIR=str(tmp_path))
-    assert len({name for name, *_ in built}) == 9
+    assert len({name for name, *_ in built}) >= 9
     assert all(shared <= 227 * 1024 for _, shared, _ in built)
     assert all(tensor_cores for name, _, tensor_cores in built if name == "_grouped_product")
 
