@@ -22,6 +22,8 @@ class Hardware:
     transformer_engine: bool = False
     apex: bool = False
     fla: bool = False
+    #: False where Transformer Engine is only planned for: Megatron checks its fusions by importing them.
+    fusions: bool = True
 
     def defaults(self) -> dict[str, Any]:
         """Megatron flags that follow from the hardware. `megatron:` can override each."""
@@ -30,8 +32,8 @@ class Hardware:
             "bf16": bool(self.gpu),
             "transformer_impl": "transformer_engine" if self.transformer_engine else "local",
             "gdn_kernel_backend": "fla" if self.fla else "torch",
-            "apply_rope_fusion": self.transformer_engine,
-            "moe_permute_fusion": self.transformer_engine,
+            "apply_rope_fusion": self.transformer_engine and self.fusions,
+            "moe_permute_fusion": self.transformer_engine and self.fusions,
             "gradient_accumulation_fusion": self.apex,
             "masked_softmax_fusion": False,
             "no_persist_layer_norm": not self.apex,
@@ -46,6 +48,10 @@ class Hardware:
         return (
             f"{args.world_size} x {self.gpu or 'CPU'}, {args.distributed_backend}, {precision}, {used}{fla}"
         )
+
+
+#: For `plan`: the layers of a job with Transformer Engine, on a machine that has none.
+TE_LAYERS = Hardware(transformer_engine=True, fusions=False)
 
 
 def choose_hardware(device: str, backend: str | None = None) -> Hardware:

@@ -27,8 +27,7 @@ def refusal(name: str, value: Any, architecture: str, transformer_engine: bool) 
 def refuse_flags(architecture: str, user: Flags, has_transformer_engine: bool) -> None:
     uses_it = has_transformer_engine and user.get("transformer_impl") != "local"
     for name, value in user.items():
-        can_use_it = has_transformer_engine if table.entry(name).adds_weights else uses_it
-        if reason := refusal(name, value, architecture, can_use_it):
+        if reason := refusal(name, value, architecture, uses_it):
             raise UserError(
                 f"megatron.{name} {reason}. Remove it, or add megatron.{name}=null; "
                 "a run in which release 0.2.0 ignored it resumes that way."
@@ -37,10 +36,27 @@ def refuse_flags(architecture: str, user: Flags, has_transformer_engine: bool) -
         user.get("load") or user.get("pretrained_checkpoint")
     ):
         raise UserError("megatron.perform_initialization=false needs megatron.load or pretrained_checkpoint.")
+    if not uses_it and (setting := _only_in_te_layers(architecture, user)):
+        raise UserError(f"{setting} needs Transformer Engine, which this job does not use.")
+    is_flat = user.get("use_distributed_optimizer") and not user.get("dist_ckpt_optim_fully_reshardable")
+    if user.get("mla_down_proj_fusion") and not (is_flat or user.get("no_save_optim")):
+        raise UserError(
+            "With megatron.mla_down_proj_fusion, Megatron saves the optimizer's state only as flat buffers. "
+            "Set megatron.use_distributed_optimizer=true megatron.dist_ckpt_optim_fully_reshardable=false."
+        )
     given = {name: value for name, value in user.items() if value is not None}
     if parallel_sizes(user).cp > 1 and not uses_it:
         for name in table.switched_on(given, stock="attention"):
             raise UserError(f"megatron.{name} needs Transformer Engine under context parallelism.")
+
+
+def _only_in_te_layers(architecture: str, user: Flags) -> str | None:
+    """The settings of a model that Megatron can build from Transformer Engine's layers alone."""
+    if architecture == "megatron" and (variant := user.get("experimental_attention_variant")):
+        return f"megatron.experimental_attention_variant={variant} in architecture=megatron"
+    if user.get("multi_latent_attention") and user.get("qk_layernorm") and not user.get("q_lora_rank"):
+        return "megatron.multi_latent_attention with qk_layernorm and no q_lora_rank"
+    return None
 
 
 def notes(config: Config, user: Flags, flags: Flags) -> list[str]:

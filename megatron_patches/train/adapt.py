@@ -2,7 +2,7 @@
 
 import sys
 
-from megatron_patches.compat import no_gpu, no_te, upstream
+from megatron_patches.compat import adam, latent, no_gpu, no_te, te_weights, upstream
 from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.hardware import Hardware
 
@@ -16,13 +16,14 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     require_supported_megatron()
     if not hardware.gpu:
         no_gpu.run_without_gpu(device)
-    from megatron.core.optimizer import USING_PYTORCH_OPTIMIZER
-
+    from megatron_patches.model.linear import NormLinearWeights, ReplicatedLinear
     from megatron_patches.model.norm import RMSNorm
 
     no_te.run_without_te(RMSNorm)
+    latent.run_latent_layers_without_te(ReplicatedLinear)
+    if device == "meta":
+        te_weights.build_te_layers_as_weights(ReplicatedLinear, NormLinearWeights)
     upstream.read_paths_of_python_3_13()
     upstream.skip_compiling_prebuilt_helpers()
-    if USING_PYTORCH_OPTIMIZER:
-        no_te.run_on_torch_adam()
+    adam.adapt_adam()
     no_te.supply_delta_net_operators(hardware.fla)

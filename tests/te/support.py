@@ -4,7 +4,7 @@ import numpy as np
 
 from megatron_patches import load_run
 from tests.support import oracles
-from tests.support.training import train
+from tests.support.training import CP, EP, PP, TP, train
 
 #: Adam's state under the weights' own names, and a checkpoint after every step.
 EVERY_STEP = (
@@ -44,23 +44,26 @@ def assert_close(ours, theirs, tolerance):
 
 def first_gradients(folder):
     """After one step, Adam's first moment is a tenth of each weight's clipped gradient."""
-    return oracles.saved_tensors(oracles.checkpoint(folder, 1), ".exp_avg.")
+    saved = oracles.saved_tensors(oracles.checkpoint(folder, 1), ".exp_avg.")
+    # Megatron's own MoE layer saves this norm under one name with TE and another without, and loads both.
+    return {key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"): saved[key] for key in saved}
 
 
-def assert_same_steps(folder, other):
+def assert_same_steps(folder, other, loss=1e-5):
     ours, theirs = load_run(folder), load_run(other)
     assert ours.steps.tolist() == theirs.steps.tolist()
-    np.testing.assert_allclose(ours.lm_loss, theirs.lm_loss, rtol=1e-5)
-    np.testing.assert_allclose(ours.grad_norm, theirs.grad_norm, rtol=1e-3)
+    np.testing.assert_allclose(ours.lm_loss, theirs.lm_loss, rtol=loss)
+    np.testing.assert_allclose(ours.grad_norm, theirs.grad_norm, rtol=100 * loss)
     # Rounding may flip a tie: one assignment in a router's step.
     assert (np.abs(ours.counts - theirs.counts).sum(-1) <= 2).all()
 
 
-def compare_with_own_layers(folder, *overrides, ranks=1, one_rank=(), **options):
-    """Returns the names of TE's classes that ran. `one_rank` undoes the layout, for the first weights."""
+def compare_with_own_layers(folder, *overrides, ranks=1, te_only=(), **options):
+    """Returns the names of TE's classes that ran."""
+    one_rank = [f"{size[:-1]}1" for size in (EP, PP, TP, CP)]
     train(folder / "seed", *overrides, *one_rank, "megatron.train_iters=1", te=True, **options).ok()
     common = (*overrides, *EVERY_STEP, f"megatron.pretrained_checkpoint={folder / 'seed'}")
-    used = classes_used(folder / "te", *common, ranks=ranks, te=True, **options)
+    used = classes_used(folder / "te", *common, *te_only, ranks=ranks, te=True, **options)
     assert classes_used(folder / "own", *common, ranks=ranks, **options) == set()
     assert_same_steps(folder / "te", folder / "own")
     np.testing.assert_array_equal(load_run(folder / "te").counts[0], load_run(folder / "own").counts[0])

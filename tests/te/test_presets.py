@@ -5,18 +5,26 @@ import pytest
 
 from tests.plan.test_presets import shrunk
 from tests.support import oracles
-from tests.support.training import EP, PP, TP, trained
+from tests.support.training import trained
 from tests.te.support import compare_with_own_layers
 
 pytestmark = pytest.mark.te
 
-ONE_RANK = [f"{size[:-1]}1" for size in (EP, PP, TP)]
+FOUR_STAGES = ("megatron.pipeline_model_parallel_size=4", "megatron.expert_model_parallel_size=1")
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("small-top3", 4), ("medium", 2), ("large", 4)])
-def test_a_preset_in_its_layout(tmp_path, name, ranks):
-    flags = (*shrunk(name), "megatron.global_batch_size=8")
-    used = compare_with_own_layers(tmp_path, *flags, config=name, ranks=ranks, one_rank=ONE_RANK)
+@pytest.mark.parametrize(
+    ("name", "ranks", "sizes"),
+    [
+        pytest.param("small-top3", 4, (), id="small-top3"),
+        pytest.param("medium", 2, (), id="medium"),
+        pytest.param("large", 4, (), id="large"),
+        pytest.param("large", 4, (*FOUR_STAGES, "megatron.num_layers=8"), id="pp4", marks=pytest.mark.matrix),
+    ],
+)
+def test_a_preset_in_its_layout(tmp_path, name, ranks, sizes):
+    flags = (*shrunk(name), "megatron.global_batch_size=8", *sizes)
+    used = compare_with_own_layers(tmp_path, *flags, config=name, ranks=ranks)
     assert used >= {"Linear", "RMSNorm", "DotProductAttention", "FusedAdam"}
 
 

@@ -10,9 +10,6 @@ import functools
 import torch
 import torch.nn.functional as F
 
-#: What TE's `cpp_extensions` takes with `import *` and hands on.
-__all__ = ["get_cudnn_version"]
-
 DType = enum.IntEnum(
     "DType",
     {"kByte": 0, "kInt32": 2, "kFloat32": 4, "kFloat16": 5, "kBFloat16": 6}

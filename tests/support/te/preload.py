@@ -3,6 +3,7 @@
 TE's installed files stay as they are. These ranks see what NVIDIA's container has, but for the GPU and fla.
 """
 
+import functools
 import importlib
 import os
 import sys
@@ -18,13 +19,26 @@ from tests.support.te import FOLDER, extension
 warnings.simplefilter("ignore")
 sys.path.append(str(FOLDER))
 # TE's switches for a package without its native library, and for attention without its softmax kernels.
-ENVIRONMENT = {"NVTE_PROJECT_BUILDING": "1", "NVTE_MASKED_SOFTMAX_FUSION": "0"}
+ENVIRONMENT = {"NVTE_PROJECT_BUILDING": "1", "NVTE_MASKED_SOFTMAX_FUSION": "0", "TRITON_INTERPRET": "1"}
 os.environ.update(ENVIRONMENT)
 
 
 def _stand_in(name, **members):
     sys.modules[name] = module = types.ModuleType(name)
     vars(module).update(members)
+
+
+def _interpret_triton():
+    """TE permutes tokens in Triton, and Megatron rotates latent attention. The interpreter cannot tune."""
+    import triton  # only now: it reads TRITON_INTERPRET
+
+    from tests.support.interpreter import allow_numpy_2_4
+
+    def first_of(configs, **options):
+        return triton.heuristics({name: lambda _, n=size: n for name, size in configs[0].kwargs.items()})
+
+    triton.autotune = first_of
+    allow_numpy_2_4()
 
 
 def _import_te():
@@ -37,6 +51,8 @@ def _import_te():
     del sys.modules["transformer_engine.pytorch"]
     transformer_engine.common.load_framework_extension = lambda framework: None
     import transformer_engine.pytorch
+
+    transformer_engine.pytorch.cpp_extensions.__getattr__ = functools.partial(getattr, extension)
 
 
 def _pass_for_cuda():
@@ -58,6 +74,7 @@ def _add_weight_gradient(inputs, grad, main_grad):
     main_grad += grad.flatten(0, -2).float().T @ inputs.flatten(0, -2).float()
 
 
+_interpret_triton()
 _import_te()
 _stand_in("fused_weight_gradient_mlp_cuda", wgrad_gemm_accum_fp32=_add_weight_gradient)
 hardware.choose_hardware = lambda *request: hardware.Hardware(transformer_engine=True, apex=True)
