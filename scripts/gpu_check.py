@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run the GPU tests and benchmarks on one 80 GB card, and print a short table.
 
-    python scripts/gpu_check.py [--out FOLDER] [CHECK]...
+    python scripts/gpu_check.py [--out FOLDER] [--list] [CHECK]...
 
 Needs the `gpu` and `dev` extras and liger-kernel. Most of the time goes into compiling kernels, so
 the untimed checks run side by side; each timed one then has the card to itself.
@@ -9,6 +9,7 @@ the untimed checks run side by side; each timed one then has the card to itself.
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -17,8 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = ["pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+GPU_TESTS = [*PYTEST, "-m", "gpu"]
 KERNEL_TESTS = "tests/kernels/test_kernels.py"
+#: Checks that read what another has written.
+NEEDS = {"imbalance": "demo"}
 
 
 def stages(scratch: str) -> list[dict[str, list[str]]]:
@@ -29,7 +33,7 @@ def stages(scratch: str) -> list[dict[str, list[str]]]:
     }
     return [
         {
-            "training": [*PYTEST, *sorted(gpu_tests - {KERNEL_TESTS}), "-n", "3"],
+            "training": [*GPU_TESTS, *sorted(gpu_tests - {KERNEL_TESTS}), "-n", "3"],
             "demo": ["megatron_patches", "demo", "--out", f"{scratch}/demo"],
             "compile": ["benchmarks.step", "--warm-up"],
             "tune-liger": ["benchmarks.layers", "moe", "--shapes", "quick"],
@@ -38,8 +42,16 @@ def stages(scratch: str) -> list[dict[str, list[str]]]:
         {"balancer": ["benchmarks.step", "--balancer"]},
         {"imbalance": ["benchmarks.imbalance", f"{scratch}/demo"]},
         {"layers": ["benchmarks.layers", "--shapes", "quick"]},
-        {"kernels": [*PYTEST, KERNEL_TESTS], "memory": ["benchmarks.memory", "top-10"]},
+        {"kernels": [*GPU_TESTS, KERNEL_TESTS], "memory": ["benchmarks.memory", "top-10"]},
+        {"nccl": [*PYTEST, "tests/training/test_one_card.py", "-n", "3", "-rP"]},
     ]
+
+
+def chosen(names: list[str], scratch: str) -> list[dict[str, list[str]]]:
+    """The stages with only these checks, and those that they need. No name means all."""
+    wanted = {*names, *(NEEDS[name] for name in names if name in NEEDS)}
+    kept = ({name: stage[name] for name in stage if name in wanted or not names} for stage in stages(scratch))
+    return [stage for stage in kept if stage]
 
 
 def run(name: str, command: list[str], out: Path) -> tuple[str, bool, float]:
@@ -54,17 +66,23 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("checks", nargs="*", help="the checks to run; by default all")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="where the logs go")
+    parser.add_argument("--list", action="store_true", help="print the checks' commands, and run nothing")
     options = parser.parse_args()
+    known = [name for stage in stages("") for name in stage]
+    if unknown := [name for name in options.checks if name not in known]:
+        parser.error(f"no such check: {', '.join(unknown)}. There are: {', '.join(known)}")
+    if options.list:
+        for stage in chosen(options.checks, "SCRATCH"):
+            for name, command in stage.items():
+                print(f"{name:10} python -m {shlex.join(command)}")
+        return 0
     if subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode:
         parser.exit(1, "The GPU check needs a GPU that torch can use.\n")
     options.out.mkdir(parents=True, exist_ok=True)
     began, failed = time.monotonic(), []
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
-        if unknown := set(options.checks) - {name for stage in stages(scratch) for name in stage}:
-            parser.error(f"no such check: {', '.join(unknown)}")
-        for stage in stages(scratch):
-            wanted = [name for name in stage if name in (options.checks or stage)]
-            for job in [pool.submit(run, name, stage[name], options.out) for name in wanted]:
+        for stage in chosen(options.checks, scratch):
+            for job in [pool.submit(run, name, command, options.out) for name, command in stage.items()]:
                 name, passed, seconds = job.result()
                 print(f"{name:10} {'passed' if passed else 'FAILED'} {seconds:4.0f} s", flush=True)
                 failed += [name] * (not passed)
