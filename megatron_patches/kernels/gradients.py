@@ -1,5 +1,8 @@
 """Accumulate weight gradients straight into Megatron's gradient buffers."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +21,13 @@ def add_rows(buffer: Tensor, index: Tensor, rows: Tensor) -> None:
         buffer.index_add_(0, index, rows.to(buffer.dtype))
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor, keep: bool = True) -> Tensor:
+    """`total += left @ right`, or `=` without `keep`. The product is not rounded to the inputs' type."""
+    if left.dtype == total.dtype or left.is_cpu:
+        return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(keep))
+    return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(keep), out=total)
+
+
 def hand_to_autograd(weight: Tensor, buffer: Tensor) -> Tensor:
     """What `backward` returns for a weight whose gradient was added to `buffer`."""
     if buffer is not getattr(weight, "main_grad", None):
@@ -25,3 +35,12 @@ def hand_to_autograd(weight: Tensor, buffer: Tensor) -> Tensor:
     # Megatron's overlapped reduction starts from a hook that needs some gradient, and then ignores it.
     weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
+
+
+def weight_gradient(weight: Tensor, add: Callable[..., Any], *factors: Any) -> Tensor | None:
+    """Call `add(buffer, *factors)` unless the weight is frozen, and return what autograd gets."""
+    if not weight.requires_grad:
+        return None
+    buffer = gradient_buffer(weight)
+    add(buffer, *factors)
+    return hand_to_autograd(weight, buffer)

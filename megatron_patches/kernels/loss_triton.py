@@ -4,7 +4,8 @@ A softmax needs two passes only to find its scale. bf16 has fp32's range, so the
 unnormalised, and the caller applies each row's factor to the far smaller hidden vectors.
 """
 
-import torch
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -56,11 +57,14 @@ def _cross_entropy(
         tl.store(row + tl.maximum(target, 0), at_target.to(logits.dtype.element_ty))
 
 
-def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool) -> tuple[Tensor, Tensor, Tensor]:
-    losses_T, factors_T = (torch.empty_like(targets_T, dtype=torch.float32) for _ in range(2))
-    predictions_T, block = torch.empty_like(targets_T), min(BLOCK, padded(logits_TV.shape[1]))
+def cross_entropy(logits_TV: Tensor, targets_T: Tensor, gradient: bool, out: Sequence[Tensor]) -> None:
+    block = min(BLOCK, padded(logits_TV.shape[1]))
     _cross_entropy[(len(logits_TV),)](
-        *(logits_TV, targets_T, losses_T, predictions_T, factors_T, logits_TV.shape[1], gradient, block),
+        logits_TV,
+        targets_T,
+        *out,
+        logits_TV.shape[1],
+        gradient,
+        block,
         num_warps=max(1, WARPS * block // BLOCK),
     )
-    return losses_T, predictions_T, factors_T

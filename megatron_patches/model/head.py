@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_observation import is_observing_tensor
 from torch import Tensor
@@ -20,13 +21,22 @@ class FusedLossModel(GPTModel):
 
     def __init__(self, fused_loss: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.fused_loss = fused_loss and self.post_process and not self.share_embeddings_and_output_weights
+        self.fused_loss = fused_loss and self.post_process
         self._fusing = False
         if self.fused_loss:
             self._logits, self.output_layer.forward = self.output_layer.forward, self._logits_or_input
+        if self.fused_loss and self.share_embeddings_and_output_weights and hasattr(self, "embedding"):
+            # The lookup's gradient comes through autograd, and must be added although the head's already
+            # is. Megatron sets this only without pipeline stages, but MTP looks words up on the last.
+            self.shared_embedding_or_output_weight().zero_out_wgrad = True
 
     def _logits_or_input(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return (hidden, None) if self._fusing else self._logits(hidden, *args, **kwargs)
+        if not self._fusing:
+            return self._logits(hidden, *args, **kwargs)
+        # Every tensor-parallel rank needs all tokens. Both functions sum the gradient over the ranks.
+        if self.output_layer.sequence_parallel:
+            return tensor_parallel.gather_from_sequence_parallel_region(hidden, group=self.tp_group), None
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=self.tp_group), None
 
     def _postprocess(self, hidden_states: Tensor, **kwargs: Any) -> Any:
         labels, mask = kwargs["labels"], kwargs.get("loss_mask")
@@ -51,8 +61,10 @@ class FusedLossModel(GPTModel):
         """
         if not self._fusing:
             return super().compute_language_model_loss(labels, logits, return_argmax)
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         losses, predictions = linear_cross_entropy(
-            logits.flatten(0, 1), self.output_layer.weight, labels.T.flatten() - 1, last_use=not return_argmax
+            logits.flatten(0, 1), weight, labels.T.flatten() - 1, not return_argmax, self.tp_group
         )
         losses = losses.view(logits.shape[:2]).T.contiguous()
         return (losses, predictions.view(logits.shape[:2]) + 1) if return_argmax else losses
