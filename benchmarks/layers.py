@@ -64,8 +64,9 @@ def liger_experts(x, experts, weights, fc1, fc2):
 
 
 def grouped_mm_experts(x, experts, weights, fc1, fc2):
-    order, offsets = sort_assignments(experts, len(fc1))
-    tokens, ends = order // experts.shape[1], offsets[1:].int()
+    assignments = sort_assignments(experts, len(fc1))
+    order = assignments.order
+    tokens, ends = order // experts.shape[1], assignments.offsets[1:].int()
     gate, up = F.grouped_mm(x.index_select(0, tokens), fc1.mT, offs=ends).chunk(2, -1)
     hidden = F.silu(gate) * up * weights.flatten()[order, None].to(x.dtype)
     return torch.zeros_like(x).index_add_(0, tokens, F.grouped_mm(hidden, fc2.mT, offs=ends))

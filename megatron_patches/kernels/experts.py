@@ -1,88 +1,124 @@
-"""SwiGLU experts as batched matrix products over tiles of tokens.
+"""An MoE layer after its router, as one autograd function: dispatch, experts, shared expert and combine.
 
-Every expert owns one tile of equal height, so one `bmm` reads the stacked weights in place. Tokens
-that do not fit go to overflow tiles, for which the weights are gathered.
+As one function it chooses the order of the backward pass too. So what needs no other rank runs while rows
+travel, and every rank starts the same collectives in the same order, whatever rows it gets.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_patches.kernels import backend
 from megatron_patches.kernels.assignments import Assignments, sort_assignments
-from megatron_patches.kernels.experts_triton import TritonExperts
-from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_to_autograd
+from megatron_patches.kernels.exchange import Exchange
+from megatron_patches.kernels.experts_tiled import TiledPlan
+from megatron_patches.kernels.experts_triton import TritonPlan
+from megatron_patches.kernels.gradients import weight_gradient
+from megatron_patches.kernels.shared_expert import SharedExpert
 
 
-def routed_experts(x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> Tensor:
-    """[T, H]: each token's weighted sum over its experts. fc1 is [E, 2F, H], gate first; fc2 [E, H, F]."""
-    if backend.uses_triton(x_TH) and not len(x_TH):
-        # A rank without rows takes its peers' path, so that all reduce their gradients in one order.
-        x_1H, experts_1K, weights_1K = (F.pad(t, (0, 0, 0, 1)) for t in (x_TH, experts_TK, weights_TK))
-        return routed_experts(x_1H, experts_1K, weights_1K, fc1, fc2)[:0]
-    assignments = sort_assignments(experts_TK, len(fc1))
-    if backend.uses_triton(x_TH):
-        return TritonExperts.apply(x_TH, weights_TK, fc1, fc2, assignments)
-    slots_TK, height, overflow = _tile(experts_TK, assignments)
-    tiles = len(fc1) + len(overflow)
-    x = _Spread.apply(x_TH, slots_TK, tiles * height).unflatten(0, (tiles, height))
-    gate, up = _TiledLinear.apply(x, fc1, overflow).chunk(2, dim=-1)
-    y = _TiledLinear.apply(F.silu(gate) * up, fc2, overflow).flatten(0, 1)
-    y_TKH = y.index_select(0, slots_TK.flatten()).unflatten(0, slots_TK.shape)
-    return (y_TKH * weights_TK[..., None]).sum(1).to(x_TH.dtype)
+def routed_experts(
+    x_TH: Tensor,
+    experts_TK: Tensor,
+    weights_TK: Tensor,
+    fc1: Tensor,
+    fc2: Tensor,
+    shared: SharedExpert | None = None,
+    exchange: Exchange | None = None,
+    fused: bool = False,
+) -> Tensor:
+    """[T, H]: each token's weighted sum over its experts. fc1 is [E, 2F, H], gate first; fc2 [E, H, F].
+
+    With `exchange`, fc1 and fc2 are this rank's share of the experts. `fused` allows the Triton kernels
+    that have not yet run on a GPU.
+    """
+    routing = exchange or sort_assignments(experts_TK, len(fc1))
+    inputs = x_TH.contiguous(), weights_TK.float().contiguous()
+    return _Experts.apply(routing, fused, *inputs, fc1, fc2, *shared or ())
 
 
-def _tile(experts_TK: Tensor, assignments: Assignments) -> tuple[Tensor, int, Tensor]:
-    """Each assignment's row among all tiles, the height of a tile, and each overflow tile's expert."""
-    order_A, counts_E = assignments.order, assignments.counts()
-    experts, sorted_A = len(counts_E), experts_TK.flatten()[order_A]
-    height = 2 * (3 * len(order_A) // (4 * experts) + 1)  # about 1.5 mean loads
-    place_A = torch.arange(len(order_A), device=order_A.device) - assignments.offsets[sorted_A]
-    extra_E = (counts_E - 1).clamp(min=0) // height
-    first_extra_E = experts + extra_E.cumsum(0) - extra_E
-    rows_A = place_A + height * torch.where(place_A < height, sorted_A, first_extra_E[sorted_A] - 1)
-    slots_A = torch.empty_like(rows_A).scatter_(0, order_A, rows_A)
-    return slots_A.view_as(experts_TK), height, torch.repeat_interleave(extra_E)
+class Plan(Protocol):
+    """This rank's experts on one micro-batch's rows, outside autograd."""
+
+    def forward(self, x_TH: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Any]:
+        """The weighted sums, and the tensors that `backward` needs."""
+
+    def backward(self, grad_TH: Tensor, saved: Any, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """The gradients of x and the weights, and the factors of fc1's and of fc2's gradient."""
+
+    def add_weight_gradient(self, buffer: Tensor, *factors: Any) -> None: ...
 
 
-class _Spread(torch.autograd.Function):
-    """Copy each token to its K slots among `rows` rows of zeros."""
+class _NoRows:
+    """The plan of a rank whose experts nobody chose."""
+
+    def forward(self, x_TH: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Any]:
+        return torch.empty_like(x_TH), (weights_TK,)
+
+    def backward(self, grad_TH: Tensor, saved: Any, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Tensor, Any]:
+        return torch.empty_like(grad_TH), torch.empty_like(saved[0]), ((), ())
+
+    def add_weight_gradient(self, buffer: Tensor, *factors: Any) -> None:
+        pass
+
+
+def _plan(assignments: Assignments | None, x_TH: Tensor, fused: bool) -> Any:
+    if assignments is None or not len(assignments.order):
+        return _NoRows()
+    return TritonPlan(assignments, fused) if backend.uses_triton(x_TH) else TiledPlan(assignments)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        routing: Exchange | Assignments,
+        fused: bool,
+        x_TH: Tensor,
+        weights_TK: Tensor,
+        *parameters: Tensor,
+    ) -> Tensor:
+        fc1, fc2, *rest = parameters
+        shared = SharedExpert(*rest) if rest else None
+        activation, shared_saved = shared.activate(x_TH, fused) if shared else (x_TH, ())
+        if isinstance(routing, Exchange):
+            arriving = routing.dispatch(x_TH, weights_TK)
+            plan: Plan = _plan(routing.received_assignments(), x_TH, fused)
+            shared_TH = activation @ shared.fc2.T if shared else None
+            rows, saved = plan.forward(*arriving(), fc1, fc2)
+            out = routing.combine(rows)(shared_TH)[0]
+        else:
+            plan = _plan(routing, x_TH, fused)
+            out, saved = plan.forward(x_TH, weights_TK, fc1, fc2)
+            if shared:
+                out.addmm_(activation, shared.fc2.T)
+        ctx.save_for_backward(*saved, *shared_saved)
+        ctx.routing, ctx.plan, ctx.stacks, ctx.shared, ctx.split = (
+            routing,
+            plan,
+            (fc1, fc2),
+            shared,
+            len(saved),
+        )
+        return out
 
     @staticmethod
-    def forward(ctx: Any, x_TH: Tensor, slots_TK: Tensor, rows: int) -> Tensor:
-        ctx.save_for_backward(slots_TK)
-        source = slots_TK.new_full((rows,), len(x_TH))
-        source[slots_TK] = torch.arange(len(x_TH), device=x_TH.device)[:, None]
-        return F.pad(x_TH, (0, 0, 0, 1)).index_select(0, source)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return F.embedding_bag(ctx.saved_tensors[0], grad, mode="sum"), None, None
-
-
-class _TiledLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, overflow: Tensor) -> Tensor:
-        ctx.save_for_backward(x, overflow)
-        ctx.weight = weight
-        return _tiled_product(x, weight.mT, weight.index_select(0, overflow).mT)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (x, overflow), weight = ctx.saved_tensors, ctx.weight
-        grad_x = _tiled_product(grad, weight, weight.index_select(0, overflow))
-        if not ctx.needs_input_grad[1]:
-            return grad_x, None, None
-        buffer, own = gradient_buffer(weight), len(weight)
-        grad, x = grad.to(buffer.dtype).mT, x.to(buffer.dtype)
-        add_rows(buffer.baddbmm_(grad[:own], x[:own]), overflow, grad[own:] @ x[own:])
-        return grad_x, hand_to_autograd(weight, buffer), None
-
-
-def _tiled_product(x: Tensor, own: Tensor, gathered: Tensor) -> Tensor:
-    out = x.new_empty(*x.shape[:2], own.shape[2])
-    torch.bmm(x[: len(own)], own, out=out[: len(own)])
-    torch.bmm(x[len(own) :], gathered, out=out[len(own) :])
-    return out
+    def backward(ctx: Any, grad_TH: Tensor) -> Any:
+        saved, plan, grad_TH = ctx.saved_tensors, ctx.plan, grad_TH.contiguous()
+        exchange = ctx.routing if isinstance(ctx.routing, Exchange) else None
+        arriving = exchange.dispatch(grad_TH) if exchange else lambda: (grad_TH,)
+        shared_TH, shared_grads = (
+            ctx.shared.backward(grad_TH, saved[ctx.split :]) if ctx.shared else (None, ())
+        )
+        grad_x, grad_weights, factors = plan.backward(*arriving(), saved[: ctx.split], *ctx.stacks)
+        returning = exchange.combine(grad_x, grad_weights) if exchange else None
+        grads = [
+            weight_gradient(stack, plan.add_weight_gradient, *pair)
+            for stack, pair in zip(ctx.stacks, factors, strict=True)
+        ]
+        if returning:
+            grad_x, grad_weights = returning(shared_TH)
+        elif shared_TH is not None:
+            grad_x += shared_TH
+        return None, None, grad_x, grad_weights, *grads, *shared_grads

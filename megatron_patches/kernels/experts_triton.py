@@ -1,4 +1,4 @@
-"""SwiGLU experts as grouped matrix products in Triton. The reference is in experts.py.
+"""SwiGLU experts as grouped matrix products in Triton. The reference is in experts_tiled.py.
 
 Gathering tokens, the activation and scattering results are fused into the products, and weight
 gradients are added straight to Megatron's fp32 buffers. No result depends on scheduling: every
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_patches.kernels.assignments import Assignments
 from megatron_patches.kernels.backend import blocks, fitting_stages, padded
-from megatron_patches.kernels.gradients import gradient_buffer, hand_to_autograd
+from megatron_patches.kernels.swiglu_triton import swiglu_backward
 
 # Tile sizes were tuned on an H100, for the Small model at top-3.
 HEIGHT, DEPTH_STEP = 128, 64
@@ -98,24 +98,6 @@ def _grouped_product(
 
 
 @triton.jit
-def _swiglu_backward(
-    grads, gate_up, scales, order, out, scale_grads, rows, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
-):
-    """From the gradient of `scale * silu(gate) * up` to those of gate, up and the scale."""
-    row, column = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.arange(0, BN)
-    mask = (row < rows)[:, None] & (column < N)[None, :]
-    place, gate_at = tl.load(order + row, row < rows, other=0), row[:, None] * (2 * N) + column[None, :]
-    grad = tl.load(grads + row[:, None] * N + column[None, :], mask, other=0.0).to(tl.float32)
-    gate = tl.load(gate_up + gate_at, mask, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + gate_at + N, mask, other=0.0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    tl.store(scale_grads + place, tl.sum(grad * gate * sigmoid * up, 1), row < rows)
-    grad *= tl.load(scales + place)[:, None] * sigmoid
-    tl.store(out + gate_at, (grad * up * (1 + gate * (1 - sigmoid))).to(out.dtype.element_ty), mask)
-    tl.store(out + gate_at + N, (grad * gate).to(out.dtype.element_ty), mask)
-
-
-@triton.jit
 def _add_weight_gradient(
     left, right, buffer, order, offsets,
     TOPK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, LEFT_BY_TOKEN: tl.constexpr,
@@ -153,25 +135,52 @@ def _sum_by_token(rows, out, TOPK: tl.constexpr, HIDDEN: tl.constexpr, PADDED: t
     tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
 
 
-class _Plan:
-    """One micro-batch's tiles, and the launches over them."""
+class TritonPlan:
+    """One micro-batch's tiles, and the launches over them. `Plan` in experts.py describes the methods."""
 
-    def __init__(self, assignments: Assignments, topk: int) -> None:
-        self.order, self.offsets = assignments
-        self.topk, self.rows, experts = topk, self.order.shape[0], self.offsets.shape[0] - 1
+    def __init__(self, assignments: Assignments, recompute_activation: bool) -> None:
+        self.order, self.offsets, self.topk = assignments.order, assignments.offsets, assignments.topk
+        self.rows, experts = self.order.shape[0], self.offsets.shape[0] - 1
+        self.recompute_activation = recompute_activation
         self.count = self.rows // HEIGHT + min(experts, self.rows)  # at least as many as any loads need
         self.tiles = self.order.new_empty((self.count, 3), dtype=torch.int32)
         _plan_tiles[(blocks(self.count, 8),)](
             self.offsets, self.tiles, self.count, experts, padded(experts), HEIGHT
         )
 
-    def from_tokens(
+    def forward(self, x_TH: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Any]:
+        _, hidden, width = fc2.shape
+        gate_up = x_TH.new_empty(self.rows, 2 * width)
+        activation = self._from_tokens(x_TH, fc1, width, gate_up, weights_TK)
+        saved = x_TH, weights_TK, gate_up, None if self.recompute_activation else activation
+        return self._to_tokens(activation, fc2, hidden, forward=True), saved
+
+    def backward(self, grad_TH: Tensor, saved: Any, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Tensor, Any]:
+        (x_TH, weights_TK, gate_up, activation), (_, hidden, width) = saved, fc2.shape
+        grad_gate_up, grad_weights, activation = swiglu_backward(
+            self._from_tokens(grad_TH, fc2, width), gate_up, weights_TK, self.order, activation
+        )
+        factors = (grad_gate_up, x_TH, False), (grad_TH, activation, True)
+        return self._to_tokens(grad_gate_up, fc1, hidden, forward=False), grad_weights, factors
+
+    def add_weight_gradient(self, buffer: Tensor, left: Tensor, right: Tensor, left_by_token: bool) -> None:
+        experts, m, n = buffer.shape
+        few = self.rows <= FEW_ROWS * experts
+        rows, columns, depth, warps, stages = FEW_ROWS_TILE if few else MANY_ROWS_TILE
+        _add_weight_gradient[(experts * blocks(m, rows) * blocks(n, columns),)](
+            *(left, right, buffer, self.order, self.offsets),
+            *(self.topk, m, n, left_by_token, rows, columns, depth),
+            num_warps=warps,
+            num_stages=fitting_stages(left, stages, 2 * depth * (rows + columns)),
+        )
+
+    def _from_tokens(
         self, x: Tensor, weight: Tensor, width: int, gate_up: Any = None, scales: Any = None
     ) -> Tensor:
         """Multiply tokens by their experts' weights, into [A, width], sorted by expert."""
         return self._product(x, weight, gate_up, scales, width, gate_up is not None, True, 128)
 
-    def to_tokens(self, rows: Tensor, weight: Tensor, hidden: int, forward: bool) -> Tensor:
+    def _to_tokens(self, rows: Tensor, weight: Tensor, hidden: int, forward: bool) -> Tensor:
         """Multiply sorted rows by their experts' weights, and sum them by token into [T, hidden]."""
         out = self._product(rows, weight, None, None, hidden, forward, False, 256)
         if self.topk == 1:
@@ -199,53 +208,3 @@ class _Plan:
             num_stages=fitting_stages(x, 3 if gather and not forward else 4, 2 * DEPTH_STEP * (HEIGHT + 256)),
         )
         return out
-
-    def swiglu_backward(self, grad_AF: Tensor, gate_up: Tensor, scales_TK: Tensor) -> tuple[Tensor, Tensor]:
-        out, scale_grads, width = torch.empty_like(gate_up), torch.empty_like(scales_TK), grad_AF.shape[1]
-        rows = max(1, 2048 // padded(width))
-        _swiglu_backward[(blocks(self.rows, rows),)](
-            grad_AF, gate_up, scales_TK, self.order, out, scale_grads, self.rows, width, rows, padded(width)
-        )
-        return out, scale_grads
-
-    def weight_gradient(self, weight: Tensor, left: Tensor, right: Tensor, left_by_token: bool) -> Tensor:
-        buffer, (experts, m, n) = gradient_buffer(weight), weight.shape
-        few = self.rows <= FEW_ROWS * experts
-        rows, columns, depth, warps, stages = FEW_ROWS_TILE if few else MANY_ROWS_TILE
-        _add_weight_gradient[(experts * blocks(m, rows) * blocks(n, columns),)](
-            *(left, right, buffer, self.order, self.offsets),
-            *(self.topk, m, n, left_by_token, rows, columns, depth),
-            num_warps=warps,
-            num_stages=fitting_stages(left, stages, 2 * depth * (rows + columns)),
-        )
-        return hand_to_autograd(weight, buffer)
-
-
-class TritonExperts(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x_TH: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor, assignments: Assignments
-    ) -> Tensor:
-        x_TH, weights_TK = x_TH.contiguous(), weights_TK.float().contiguous()
-        plan, (_, hidden, width) = _Plan(assignments, weights_TK.shape[1]), fc2.shape
-        gate_up = x_TH.new_empty(plan.rows, 2 * width)
-        activation = plan.from_tokens(x_TH, fc1, width, gate_up, weights_TK)
-        ctx.save_for_backward(x_TH, weights_TK, gate_up, activation)
-        ctx.plan, ctx.weights = plan, (fc1, fc2)
-        return plan.to_tokens(activation, fc2, hidden, forward=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad_TH: Tensor) -> Any:
-        x_TH, weights_TK, gate_up, activation = ctx.saved_tensors
-        plan, (fc1, fc2), grad_TH = ctx.plan, ctx.weights, grad_TH.contiguous()
-        _, hidden, width = fc2.shape
-        grad_gate_up, grad_weights = plan.swiglu_backward(
-            plan.from_tokens(grad_TH, fc2, width), gate_up, weights_TK
-        )
-        return (
-            plan.to_tokens(grad_gate_up, fc1, hidden, forward=False),
-            grad_weights,
-            plan.weight_gradient(fc1, grad_gate_up, x_TH, False) if ctx.needs_input_grad[2] else None,
-            plan.weight_gradient(fc2, grad_TH, activation, True) if ctx.needs_input_grad[3] else None,
-            None,
-        )

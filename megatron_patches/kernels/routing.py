@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_patches.kernels import backend
+from megatron_patches.kernels.argmax import top_indices
 from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_to_autograd
 from megatron_patches.kernels.routing_triton import TritonRoute
 
 #: The reference scores this many tokens at a time, which keeps the dense scores in a CPU's cache.
-ROWS = 256
+ROWS = 128
 
 
 def route(x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> tuple[Tensor, Tensor]:
@@ -29,11 +30,11 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_TH: Tensor, weight_EH: Tensor, bias_E: Tensor | None, topk: int) -> Any:
         def choose(x: Tensor) -> tuple[Tensor, Tensor]:
-            scores = F.linear(x, float_weight).sigmoid_()
-            experts = (scores if bias_E is None else scores + bias_E).topk(topk).indices
+            scores = (x @ weight_HE).sigmoid_()
+            experts = top_indices(scores.clone() if bias_E is None else scores + bias_E, topk)
             return scores.gather(1, experts), experts
 
-        float_weight = weight_EH.float()
+        weight_HE = weight_EH.float().T.contiguous()
         chosen = map(choose, x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS))
         scores_TK, experts_TK = map(torch.cat, zip(*chosen, strict=True))
         ctx.save_for_backward(x_TH, scores_TK, experts_TK)

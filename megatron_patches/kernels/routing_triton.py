@@ -116,9 +116,9 @@ class TritonRoute(torch.autograd.Function):
         )
         if not ctx.needs_input_grad[1]:
             return grad_x, None, None, None
-        buffer = gradient_buffer(weight)
+        buffer, chosen = gradient_buffer(weight), sort_assignments(ctx.experts, experts)
         _add_router_gradient[(experts, blocks(hidden, 128))](
-            logit_grads, x_TH, buffer, *sort_assignments(ctx.experts, experts), hidden, topk, 64, 128
+            logit_grads, x_TH, buffer, chosen.order, chosen.offsets, hidden, topk, 64, 128
         )
         return grad_x, hand_to_autograd(weight, buffer), None, None
 
@@ -128,4 +128,6 @@ def float32_product(left: Tensor, right: Tensor) -> Tensor:
 
     Tensor cores multiply half-precision inputs exactly and add in fp32, so nothing needs casting.
     """
-    return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
+    if left.is_cpu or left.dtype == torch.float32:
+        return left.float() @ right.float()
+    return torch.mm(left, right, out_dtype=torch.float32)

@@ -21,6 +21,7 @@ class StackedExperts(MegatronModule):
             pg_collection.expt_tp,
             pg_collection.expt_dp,
         )
+        self.fused = getattr(config, "fused_kernels", False)
         hidden, width = config.hidden_size, config.moe_ffn_hidden_size // self.tp_group.size()
         self.fc1 = self._weight((num_local_experts, 2 * width, hidden), 1, config.init_method)
         self.fc2 = self._weight((num_local_experts, hidden, width), 2, config.output_layer_init_method)
@@ -40,16 +41,18 @@ class StackedExperts(MegatronModule):
                 init(weight.data.flatten(0, 1))
         return weight
 
-    def forward(self, x: Tensor, routing: Tensor, weights: Tensor) -> Any:
-        """With [T, K] expert indices and weights, each token's weighted sum.
+    def forward(self, x: Tensor, routing: Tensor, weights: Tensor, **options: Any) -> Any:
+        """With [T, K] expert indices and weights, each token's weighted sum. See `routed_experts`.
 
         Megatron's dispatchers call this too, with rows sorted by expert, the number of rows for each
         expert, and one weight a row.
         """
         if routing.dim() == 2:
-            return routed_experts(x, routing, weights, self.fc1, self.fc2)
+            return routed_experts(x, routing, weights, self.fc1, self.fc2, fused=self.fused, **options)
         experts = torch.repeat_interleave(routing.to(x.device), output_size=len(x))
-        return routed_experts(x, experts[:, None], weights[:, None], self.fc1, self.fc2), None
+        return routed_experts(
+            x, experts[:, None], weights[:, None], self.fc1, self.fc2, fused=self.fused
+        ), None
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         axis = len(sharded_offsets)

@@ -4,16 +4,19 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron.core import tensor_parallel
-from megatron.core.jit import jit_fuser
 from megatron.core.tensor_observation import is_observing_tensor
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor, nn
 
+from megatron_patches.kernels import backend
 from megatron_patches.kernels.assignments import sort_assignments
+from megatron_patches.kernels.exchange import Exchange
 from megatron_patches.kernels.routing import route
+from megatron_patches.kernels.shared_expert import SharedExpert
 from megatron_patches.megatron_args import table
 
 
@@ -64,43 +67,35 @@ class IndexMoELayer(MoELayer):
 
     def _mix(self, hidden_states: Tensor, padding_mask: Tensor | None, **routing: Any) -> Tensor:
         weights_TK, experts_TK = self.route(hidden_states, padding_mask, **routing)
-        x_TH = hidden_states.flatten(0, -2)
-        mix = self.experts if self.ep_group.size() == 1 else self._mix_across_ranks
-        out = mix(x_TH, experts_TK, weights_TK).view_as(hidden_states)
-        return out + self.shared_experts_compute(hidden_states) if self.use_shared_expert else out
+        x_TH, exchange = hidden_states.flatten(0, -2), None
+        if self.ep_group.size() > 1:
+            assignments = sort_assignments(experts_TK, self.config.num_moe_experts)
+            exchange = Exchange(assignments, self.ep_group, self.experts.fused and backend.uses_triton(x_TH))
+        shared = self._shared_weights()
+        stock = None if shared else self.shared_experts_compute(hidden_states)  # while the counts travel
+        out = self.experts(x_TH, experts_TK, weights_TK, shared=shared, exchange=exchange)
+        return out.view_as(hidden_states) if stock is None else out.view_as(hidden_states) + stock
 
-    def _mix_across_ranks(self, x_TH: Tensor, experts_TK: Tensor, weights_TK: Tensor) -> Tensor:
-        group, local = self.ep_group, self.num_local_experts
-        assignments = sort_assignments(experts_TK, self.config.num_moe_experts)
-        order_A, sent_E = assignments.order, assignments.counts()
-        received_E = torch.empty_like(sent_E)
-        dist.all_to_all_single(received_E, sent_E, group=group)
-        place_TK = order_A.argsort().view_as(experts_TK)
-        rows = _Copies.apply(x_TH, order_A, place_TK)
-        # The layer's one wait for the device: an all-to-all takes its sizes from the host.
-        sent, received = torch.stack((sent_E, received_E)).view(2, -1, local).sum(-1).tolist()
+    def _shared_weights(self) -> SharedExpert | None:
+        """The shared expert's weights, unless Megatron's module must run it.
 
-        rows = tensor_parallel.all_to_all(group, rows, received, sent)
-        experts = torch.repeat_interleave(received_E, output_size=len(rows)) % local
-        rows = self.experts(rows, experts[:, None], weights_TK.new_ones(len(rows), 1))
-        rows = tensor_parallel.all_to_all(group, rows, sent, received)
-        y_TKH = _Copies.apply(rows, place_TK.flatten(), order_A[:, None]).unflatten(0, place_TK.shape)
-        return _weighted_sum(y_TKH, weights_TK)
-
-
-@jit_fuser
-def _weighted_sum(y_TKH: Tensor, weights_TK: Tensor) -> Tensor:
-    return (y_TKH * weights_TK[..., None]).sum(1).to(y_TKH.dtype)
+        That is when it has no gate, is sliced, recomputed or quantised, or its layers are being recorded.
+        """
+        module = self.shared_experts
+        if (
+            type(module) is not SharedExpertMLP
+            or module.gate_weight is None
+            or self.tp_group.size() > 1
+            or self.shared_experts_recompute
+            or self.config.quant_recipe is not None
+            or any(map(_is_hooked, (module.linear_fc1, module.linear_fc2)))
+        ):
+            return None
+        weights = SharedExpert(module.linear_fc1.weight, module.linear_fc2.weight, module.gate_weight)
+        ensure_params_ready(weights)  # what the modules' hooks do under an overlapped parameter gather
+        return weights
 
 
-class _Copies(torch.autograd.Function):
-    """K copies of each row, in the given order. Knowing each copy's place makes the backward a gather."""
-
-    @staticmethod
-    def forward(ctx: Any, x_TH: Tensor, order_A: Tensor, place_TK: Tensor) -> Tensor:
-        ctx.save_for_backward(place_TK)
-        return x_TH.index_select(0, order_A // place_TK.shape[1])
-
-    @staticmethod
-    def backward(ctx: Any, grad_AH: Tensor) -> Any:
-        return torch.nn.functional.embedding_bag(ctx.saved_tensors[0], grad_AH, mode="sum"), None, None
+def _is_hooked(module: nn.Module) -> bool:
+    """Whether something records the module's output or gradient, as `save_activations_interval` does."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)

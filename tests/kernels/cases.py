@@ -1,16 +1,21 @@
 """Each kernel against plain float64 autograd. The same checks run on the torch reference, in Triton's
 interpreter and on a GPU."""
 
+from functools import partial
+
+import pytest
 import torch
 import torch.nn.functional as F
 
+from megatron_patches.kernels import backend, exchange_triton
 from megatron_patches.kernels.experts import routed_experts
 from megatron_patches.kernels.loss import linear_cross_entropy
 from megatron_patches.kernels.routing import route
+from megatron_patches.kernels.shared_expert import SharedExpert
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
-# tokens, experts, top-K, hidden, width, loads
+# tokens, experts, top-K, hidden, width, loads, the shared expert's width, kernels=fused
 EXPERT_CASES = {
     "whole blocks": (96, 4, 2, 128, 64, "random"),
     "sizes that divide no block": (37, 7, 3, 72, 40, "random"),
@@ -18,6 +23,9 @@ EXPERT_CASES = {
     "all tokens on one expert": (300, 3, 1, 32, 16, "one"),
     "many rows an expert": (420, 3, 2, 40, 24, "random"),
     "no tokens": (0, 4, 1, 32, 16, "random"),
+    "with a shared expert": (37, 7, 3, 72, 40, "random", 24),
+    "fused, whole blocks": (32, 4, 2, 128, 64, "random", 32, True),
+    "fused, sizes that divide no block": (37, 7, 3, 72, 40, "random", 24, True),
 }
 # tokens, experts, top-K, hidden, with a bias
 ROUTE_CASES = {
@@ -55,24 +63,66 @@ def compare(ours, plain, inputs, buffered, dtype, upstream=None):
         close(grad, reference.grad, dtype)
 
 
-def check_experts(tokens, experts, topk, hidden, width, loads, **kind):
+def plain_experts(chosen, x, weights, fc1, fc2, *shared):
+    gate, up = torch.einsum("th,efh->tef", x, fc1).chunk(2, -1)
+    dense = weights.new_zeros(len(x), len(fc1)).scatter(1, chosen, weights)
+    out = torch.einsum("tef,ehf->th", F.silu(gate) * up * dense[..., None], fc2)
+    if not shared:
+        return out
+    gate, up = F.linear(x, shared[0]).chunk(2, -1)
+    return out + F.linear(F.silu(gate) * up, shared[1]) * F.linear(x, shared[2]).sigmoid()
+
+
+def expert_inputs(tokens, experts, topk, hidden, width, shared, **kind):
+    """x, the routing weights, fc1, fc2, and the weights of a shared expert that is `shared` wide."""
+    shapes = [(experts, 2 * width, hidden), (experts, hidden, width)]
+    shapes += [(2 * shared, hidden), (hidden, shared), (1, hidden)] if shared else []
+    return [
+        leaf(tokens, hidden, **kind),
+        torch.rand(tokens, topk, device=kind["device"], requires_grad=True),
+        *(leaf(*shape, scale=shape[-1] ** -0.5, **kind) for shape in shapes),
+    ]
+
+
+def check_experts(tokens, experts, topk, hidden, width, loads, shared=0, fused=False, **kind):
     torch.manual_seed(0)
     chosen = torch.rand(tokens, experts, device=kind["device"]).topk(topk).indices
     if loads == "one":
         chosen.fill_(experts - 1)
 
-    def plain(x, weights, fc1, fc2):
-        gate, up = torch.einsum("th,efh->tef", x, fc1).chunk(2, -1)
-        dense = weights.new_zeros(tokens, experts).scatter(1, chosen, weights)
-        return torch.einsum("tef,ehf->th", F.silu(gate) * up * dense[..., None], fc2)
+    def ours(x, weights, fc1, fc2, *rest):
+        return routed_experts(
+            x, chosen, weights, fc1, fc2, SharedExpert(*rest) if rest else None, fused=fused
+        )
 
-    inputs = [
-        leaf(tokens, hidden, **kind),
-        torch.rand(tokens, topk, device=kind["device"], requires_grad=True),
-        leaf(experts, 2 * width, hidden, scale=hidden**-0.5, **kind),
-        leaf(experts, hidden, width, scale=width**-0.5, **kind),
-    ]
-    compare(lambda x, *rest: routed_experts(x, chosen, *rest), plain, inputs, [2, 3], kind["dtype"])
+    inputs = expert_inputs(tokens, experts, topk, hidden, width, shared, **kind)
+    compare(ours, partial(plain_experts, chosen), inputs, list(range(2, len(inputs))), kind["dtype"])
+
+
+def check_exchange_kernels(tokens, topk, hidden, ranks, local, **kind):
+    """Against indexing. test_exchange.py runs these kernels, and their references, between ranks."""
+    torch.manual_seed(0)
+    x, device = torch.randn(tokens, hidden, **kind), kind["device"]
+    if not backend.uses_triton(x):
+        pytest.skip("Only Triton has these as functions of their own.")
+    weights, order = torch.rand(tokens, topk, device=device), torch.randperm(tokens * topk, device=device)
+    places = torch.empty_like(order).view(tokens, topk)
+    rows, row_weights = exchange_triton.pack(x, weights, order, places)
+    assert rows.equal(x[order // topk]) and row_weights[:, 0].equal(weights.flatten()[order])
+    assert places.flatten().equal(order.argsort()) and exchange_triton.pack(x, None, order, places)[0].equal(
+        rows
+    )
+    rows = torch.randn_like(rows)
+    sums, returned = exchange_triton.combine(rows, places, x, row_weights)
+    assert returned.equal(weights)
+    close(sums, rows[places].double().sum(1) + x, kind["dtype"])
+    close(exchange_triton.combine(rows, places, None)[0], rows[places].double().sum(1), kind["dtype"])
+
+    counts = torch.randint(600, (ranks, local)) * (torch.rand(ranks, local) < 0.7)
+    experts = [expert for row in counts.tolist() for expert, count in enumerate(row) for _ in range(count)]
+    found = exchange_triton.sort_received(counts.to(device), len(experts))
+    assert found.order.tolist() == sorted(range(len(experts)), key=experts.__getitem__)
+    assert found.offsets.tolist() == [0, *counts.sum(0).cumsum(0).tolist()]
 
 
 def check_route(tokens, experts, topk, hidden, biased, **kind):
@@ -136,6 +186,8 @@ CHECKS = {
     "loss, huge late logits": (check_loss_with_huge_late_logits, ()),
     **{f"experts, {name}": (check_experts, case) for name, case in EXPERT_CASES.items()},
     **{f"router, {name}": (check_route, case) for name, case in ROUTE_CASES.items()},
+    "exchange, fused": (check_exchange_kernels, (13, 3, 72, 3, 5)),
+    "exchange, fused, one expert a rank": (check_exchange_kernels, (8, 1, 64, 4, 1)),
     "router, ties and NaN": (check_ties_and_nans, ()),
     **{f"loss, {name}": (check_loss, case) for name, case in LOSS_CASES.items()},
 }

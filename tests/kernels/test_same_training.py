@@ -8,6 +8,12 @@ from megatron_patches import load_run
 from tests.support.training import CP, EP, PP, TP, routers, start, trained
 
 SHORT = ("megatron.train_iters=2", "megatron.eval_iters=0", "megatron.global_batch_size=4")
+TIED = "megatron.untie_embeddings_and_output_weights=false"
+OVERLAPS = tuple(
+    f"megatron.{flag}=true"
+    for flag in ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
+)
+NO_MTP, SELECTIVE = "megatron.mtp_num_layers=null", "megatron.recompute_granularity=selective"
 
 
 class Gradients:
@@ -40,14 +46,21 @@ def both(folder, *overrides, ranks=1, probe=Gradients):
     return [(running.wait().ok(), load_run(folder / kernels)) for kernels, running in started.items()]
 
 
-def assert_same(folder, *overrides, ranks=1):
-    (ours, our_run), (stock, stock_run) = both(folder, *overrides, ranks=ranks)
+def assert_same_gradients(mine, theirs):
+    assert mine.keys() == theirs.keys()
+    for key in mine:
+        assert np.linalg.norm(mine[key] - theirs[key]) <= 2e-4 * np.linalg.norm(theirs[key]) + 1e-7, key
+
+
+def assert_same(folder, *overrides, **options):
+    (ours, our_run), (stock, stock_run) = both(folder, *overrides, **options)
     np.testing.assert_array_equal(our_run.counts[0], stock_run.counts[0])
     np.testing.assert_allclose(our_run.lm_loss, stock_run.lm_loss, rtol=2e-6)
+    np.testing.assert_allclose(our_run.grad_norm, stock_run.grad_norm, rtol=1e-4)
+    if OVERLAPS[0] in overrides:  # a rank has the sum of only its slice, and the slices differ
+        return ours.output
     for mine, theirs in zip(ours.results, stock.results, strict=True):
-        assert mine.keys() == theirs.keys()
-        for key in mine:
-            assert np.linalg.norm(mine[key] - theirs[key]) <= 2e-4 * np.linalg.norm(theirs[key]) + 1e-7, key
+        assert_same_gradients(mine, theirs)
     return ours.output
 
 
@@ -80,11 +93,78 @@ def test_masked_tokens_and_overlapped_reduction(tmp_path, seed):
 
 def test_overlapped_parameter_gather(tmp_path, seed):
     """Stale weights in a fused kernel would show from the second step on."""
-    flags = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
-    overrides = (*(f"megatron.{flag}=true" for flag in flags), "megatron.train_iters=3", EP)
-    (_, ours), (_, stock) = both(tmp_path, seed, *overrides, ranks=2)
+    (_, ours), (_, stock) = both(tmp_path, seed, *OVERLAPS, "megatron.train_iters=3", EP, ranks=2)
     np.testing.assert_allclose(ours.lm_loss, stock.lm_loss, rtol=2e-6)
     np.testing.assert_allclose(ours.grad_norm, stock.grad_norm, rtol=1e-4)
+
+
+def case(name, *overrides, model=(), ranks=2, quick=False):
+    return pytest.param(model, overrides, ranks, id=name, marks=() if quick else pytest.mark.matrix)
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides", "ranks"),
+    [
+        case("TP", TP, quick=True),
+        case("TP, CP", TP, CP, ranks=4),
+        case("tied", model=[TIED], ranks=1, quick=True),
+        case("tied, overlaps", *OVERLAPS, model=[TIED]),
+        case("tied, TP, EP, overlaps", TP, EP, *OVERLAPS, model=[TIED], ranks=4),
+        case("tied, PP, overlaps, no MTP", PP, *OVERLAPS, model=[TIED, NO_MTP], ranks=4),
+        case("EP, overlaps", EP, *OVERLAPS),
+        case("EP, recomputed layer", EP, SELECTIVE, "megatron.recompute_modules=[moe]"),
+        case("EP, recomputed shared expert", EP, SELECTIVE, "megatron.recompute_modules=[shared_experts]"),
+        case("EP, full recompute", EP, "megatron.recompute_granularity=full"),
+        case(
+            "EP, no gate, top-1",
+            EP,
+            model=["megatron.moe_shared_expert_gate=false", "megatron.moe_router_topk=1"],
+        ),
+    ],
+)
+def test_our_parts_stay_and_agree(tmp_path, seed, model, overrides, ranks):
+    """Three steps, as the overlaps begin in the second."""
+    if model:
+        trained(tmp_path / "seed", *SHORT, *model)
+        seed = f"megatron.pretrained_checkpoint={tmp_path / 'seed'}"
+    overrides = (*model, *overrides, "megatron.train_iters=3")
+    assert "keeps Megatron's" not in assert_same(tmp_path, seed, *overrides, ranks=ranks)
+
+
+class Unsaved(Gradients):
+    """Its job saves nothing, and uses the fused loss or not."""
+
+    def __init__(self, fused):
+        self.fused = fused
+
+    def __setstate__(self, state):
+        """This runs in the rank, before the job is made."""
+        from megatron_patches.megatron_args import recipe
+
+        assemble, self.fused = recipe.assemble, state["fused"]
+        recipe.assemble = lambda *args: assemble(*args) | {"save": None}
+
+    def on_train_start(self, context):
+        model = context.model[0].module
+        assert model.fused_loss == model.post_process
+        model.fused_loss &= self.fused
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks"),
+    [((), 2), pytest.param(OVERLAPS, 4, marks=pytest.mark.matrix)],
+    ids=["", "overlaps"],
+)
+def test_tied_embeddings_with_mtp_on_two_stages(tmp_path, overrides, ranks):
+    """The last stage's one weight has two heads and a lookup. Megatron can neither save nor load that."""
+    overrides = (*SHORT, TIED, PP, *overrides, "megatron.train_iters=3")
+    ours, stock = (
+        start(tmp_path / str(fused), *overrides, probe=Unsaved(fused), ranks=ranks).wait().ok()
+        for fused in (True, False)
+    )
+    for mine, theirs in zip(ours.results, stock.results, strict=True):
+        assert_same_gradients(mine, theirs)
+    np.testing.assert_allclose(*(load_run(tmp_path / name).lm_loss for name in ("True", "False")), rtol=2e-6)
 
 
 def test_an_unsupported_option_keeps_megatrons_part_and_says_so(tmp_path, seed):
