@@ -11,7 +11,9 @@ _CORE, _LAYERS = "megatron.core", "megatron.core.transformer"
 USED = {
     "argparse:ArgumentParser": ("_actions",),
     "torch": ("_C", "_assert_async", "_foreach_copy_", "_foreach_zero_"),
-    "torch._C": ("_current_graph_task_id",),
+    "torch._C": ("_current_graph_task_id", "_distributed_c10d"),
+    "torch._C._distributed_c10d": ("_dump_nccl_trace_json",),
+    "sys": ("_current_frames",),
     "torch.testing": ("_internal",),
     "torch.utils": ("_pytree", "_python_dispatch"),
     "torch.utils._python_dispatch": ("_disable_current_modes",),

@@ -22,6 +22,8 @@ _DEFAULTS: Flags = {
     "eval_iters": 10,
     "split": "99,1,0",
     "moe_router_dtype": "fp32",
+    # For the first compile and the largest save. The watchdog finds a hang in a steady step sooner.
+    "distributed_timeout_minutes": 60,
     "exit_signal_handler": True,  # SIGTERM saves and stops
     "rerun_mode": "disabled",  # a NaN stops the run at once, with its cause
     # The run folder has checked the schedule's settings; this lets `train_iters` grow on a resume.
