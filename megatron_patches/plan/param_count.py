@@ -55,6 +55,8 @@ class ParamCount:
     tied: bool
     #: Whether `kernels: auto` applies.
     fast_path: bool
+    #: Whether `kernels: fused` applies.
+    fused: bool
     embedding: Count
     layers: list[Layer]
     #: The final norm or read, and an untied output layer.
@@ -104,6 +106,7 @@ def count_parameters(config: Config, vocabulary: int) -> ParamCount:
         vocabulary=vocabulary,
         gated_residual=config.architecture == "qwen3.8-next",
         fast_path=config.kernels != "megatron" and config.architecture != "megatron",
+        fused=config.kernels == "fused" and config.architecture != "megatron",
         tied=model.share_embeddings_and_output_weights,
         embedding=count(model.embedding.named_parameters()),
         layers=[layer(module) for module in model.decoder.layers],
