@@ -70,6 +70,7 @@ ATTRIBUTES = {
         "qb_bin_bounds",
     ),
     f"{_LAYERS}.multi_token_prediction:MultiTokenPredictionLayer": ("hnorm", "mhc_enabled"),
+    "torch.nn:Module": ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"),
     f"{_LAYERS}.transformer_layer:TransformerLayer": (
         *("residual_read_self_attn", "residual_write_self_attn", "residual_read_mlp", "residual_write_mlp"),
     ),
