@@ -50,7 +50,7 @@
 - {role: model, resume: fixed, optimizer: settings, needs: [use_mup], flags: mup_base_hidden_size}
 - {role: model, resume: fixed, optimizer: kind, flags: bf16}
 - {role: model, resume: fixed, optimizer: kind, stock: loss, flags: fp16}
-- {role: model, resume: fixed, stock: loss, flags: untie_embeddings_and_output_weights=true}
+- {role: model, resume: fixed, flags: untie_embeddings_and_output_weights}
 - {role: model, resume: fixed, stock: router, flags: moe_router_dtype=fp32|null moe_router_group_topk}
 - {role: model, resume: balancer,
    flags: moe_router_score_function moe_router_load_balancing_type moe_aux_loss_coeff
@@ -244,7 +244,7 @@
    flags: dataloader_fast_cache_load dataloader_defer_npy_index_mmap}
 
 # The layout.
-- {role: execution, resume: free, optimizer: order, stock: loss, flags: tensor_model_parallel_size=1}
+- {role: execution, resume: free, optimizer: order, flags: tensor_model_parallel_size=1}
 - {role: execution, resume: free, optimizer: order, stock: dispatcher,
    flags: expert_tensor_parallel_size=1|null}
 - {role: execution, resume: free, optimizer: order,
