@@ -91,7 +91,8 @@ def pack_te_attention(causal_attention: Callable[..., Tensor]) -> None:
         if module.config.context_parallel_size > 1:
             from megatron.core.parallel_state import get_context_parallel_group
 
-            options = module.attention_dropout if module.training else 0.0, module.softmax_scale
+            scale = module.unfused_attention.softmax_scale  # only its back ends keep it
+            options = module.attention_dropout if module.training else 0.0, scale
             return causal_attention(query, key, value, documents, get_context_parallel_group(), *options)
         kwargs["packed_seq_params"] = PackedSeqParams(
             qkv_format="thd",

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from megatron_patches.compat.patch import around, replace
 
 
@@ -51,42 +49,3 @@ def supply_delta_net_operators(fla: bool) -> None:
 
         replace(gdn, "chunk_gated_delta_rule", chunk_gated_delta_rule)
     replace(gdn, "causal_conv1d", causal_conv1d if fla else delta_rule.causal_conv1d)
-
-
-@functools.cache
-def run_on_torch_adam() -> None:
-    fuse_torch_adam()
-    resume_distributed_optimizer_on_torch_adam()
-
-
-def fuse_torch_adam() -> None:
-    """Make torch's AdamW fused. Megatron's unfused fallback makes ten passes over every expert."""
-
-    @around(torch.optim.AdamW, "__init__", "self", "params")
-    def fused(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        original(*args, **{"fused": True} | kwargs)
-
-
-def resume_distributed_optimizer_on_torch_adam() -> None:
-    """Let Megatron's distributed optimizer resume over torch's Adam.
-
-    It asserts when asked for its state before the first step, which loading does. And after loading,
-    all parameters share one `step` tensor, which then silently advances once per parameter.
-    """
-    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-
-    @around(DistributedOptimizer, "state_dict", "self")
-    def with_state(original: Callable[..., Any], wrapper: Any) -> Any:
-        adam = wrapper.optimizer
-        if isinstance(adam, torch.optim.Adam) and not adam.state:
-            for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
-                moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-                adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
-        return original(wrapper)
-
-    @around(DistributedOptimizer, "load_state_dict", "self", "state_dict")
-    def with_own_steps(original: Callable[..., Any], wrapper: Any, state_dict: Any) -> None:
-        original(wrapper, state_dict)
-        for state in wrapper.optimizer.state.values():
-            if "step" in state:
-                state["step"] = state["step"].clone()

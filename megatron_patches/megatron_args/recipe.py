@@ -61,6 +61,8 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
     if user.get("fp16"):
         flags["bf16"] = False
+    if hardware.transformer_engine and user.get("add_bias_linear") is not False:
+        flags["bias_dropout_fusion"] = False  # its grouped experts refuse this fusion if they have biases
     if user.get("use_checkpoint_opt_param_scheduler"):
         flags["override_opt_param_scheduler"] = False
     if user.get("train_data_path") or user.get("per_split_data_args_path"):

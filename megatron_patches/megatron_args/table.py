@@ -21,7 +21,6 @@ class Entry:
     refuse: str | None = None
     refuse_in_qwen: str | None = None
     library: str | None = None
-    adds_weights: bool = False
     needs: Sequence[str] = ()
     stock: str | None = None
     export: str | None = None
@@ -31,7 +30,7 @@ class Entry:
     @property
     def is_unchecked(self) -> bool:
         """Whether `plan` leaves the flag out, as only a machine with the GPU libraries accepts it."""
-        return bool(self.library) and not self.adds_weights
+        return bool(self.library)
 
     def is_on(self, value: Any) -> bool:
         return value not in self.off if self.off else value is not None and value is not False

@@ -6,7 +6,7 @@
 #   resume     fixed: part of the run's identity. free: may change between jobs. balancer: follows from it.
 #   refuse     why `idbal train` and `plan` refuse it; refuse_in_qwen: the same for the Qwen architectures.
 #   library    transformer_engine: nothing else reads it, so it is refused without. any: Megatron checks it
-#              against a GPU library. `plan` can check neither, and leaves them out unless `adds_weights`.
+#              against a GPU library. `plan` can check neither, and leaves them out.
 #   needs      it has an effect only if one of these conditions holds; the job says so if none does.
 #   stock      the part of our model that gives way to Megatron's own.
 #   export     refuse: transformers has no equivalent.
@@ -88,17 +88,14 @@
 - {role: model, resume: fixed, export: refuse,
    library: transformer_engine, needs: [use_grouped_gemm_for_shared_expert],
    flags: moe_shared_expert_glu_interleave_size}
-- {role: model, resume: fixed, export: refuse, stock: experts,
-   library: transformer_engine, adds_weights: true,
-   flags: moe_latent_size moe_use_norm_before_up_proj}
+- {role: model, resume: fixed, export: refuse, stock: experts, flags: moe_latent_size}
+- {role: model, resume: fixed, export: refuse, stock: experts, needs: [moe_latent_size],
+   flags: moe_use_norm_before_up_proj}
 
 # Only in Megatron's own architecture.
 - {role: model, resume: fixed, export: refuse, refuse_in_qwen: &other add architecture=megatron,
-   flags: spec qk_l2_norm enable_mhc_connections wide_residual_num_streams
+   flags: spec multi_latent_attention qk_l2_norm enable_mhc_connections wide_residual_num_streams
      heterogeneous_layers_config_encoded_json experimental_attention_variant=gdn|gated_delta_net|null}
-- {role: model, resume: fixed, export: refuse, refuse_in_qwen: *other,
-   library: transformer_engine, adds_weights: true,
-   flags: multi_latent_attention}
 - {role: model, resume: free, refuse_in_qwen: *other, flags: heterogeneous_layers_config_path}
 - {role: training, resume: fixed, refuse_in_qwen: *other, flags: moe_use_upcycling}
 - {role: training, resume: fixed, needs: [moe_use_upcycling], flags: moe_upcycling_granularity}

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from megatron_patches.config import Config
-from megatron_patches.hardware import Hardware
+from megatron_patches.hardware import TE_LAYERS, Hardware
 from megatron_patches.megatron_args import table
 from megatron_patches.megatron_args.flags import Flags, with_defaults
 from megatron_patches.megatron_args.parallel import EP
@@ -84,7 +84,8 @@ def count_parameters(config: Config, vocabulary: int) -> ParamCount:
     whole = without_layout(config, vocabulary, ("model", "mtp"))
     flags = {name: value for name, value in whole.megatron.items() if not table.entry(name).is_unchecked}
     ranks = math.gcd(whole.megatron["num_experts"], _MOST_EXPERT_RANKS)
-    model = build_model(replace(whole, megatron=flags | {EP: ranks}), Hardware(), ranks)
+    layers = TE_LAYERS if config.architecture == "megatron" else Hardware()  # ours are the same with TE
+    model = build_model(replace(whole, megatron=flags | {EP: ranks}), layers, ranks)
 
     def count(parameters: Iterable[tuple[str, Any]]) -> Count:
         total = Count()

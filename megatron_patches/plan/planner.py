@@ -11,7 +11,7 @@ from megatron.training import global_vars
 from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
-from megatron_patches.hardware import Hardware
+from megatron_patches.hardware import TE_LAYERS, Hardware
 from megatron_patches.megatron_args import layout, recipe, stages, support, table
 from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, read_flags
@@ -164,11 +164,9 @@ def _ask_megatron(config: Config, gpus: int) -> Job:
     """The job without the flags that only a GPU machine can check. Raises what `idbal train` would."""
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # CUDA's own setting, which Megatron checks
     global_vars.destroy_global_vars()
-    # Without Transformer Engine, some options of attention would rule out context parallelism.
-    user = config.megatron
-    rows = (row for row in map(table.entry, user) if not row.is_unchecked and row.stock != "attention")
-    config = replace(config, megatron={row.name: user[row.name] for row in rows})
-    return build_job(config, Hardware(gpu="GPU"), lambda line: None, pretended_ranks=gpus)
+    checked = {name: value for name, value in config.megatron.items() if not table.entry(name).is_unchecked}
+    config = replace(config, megatron=checked)
+    return build_job(config, replace(TE_LAYERS, gpu="GPU"), lambda line: None, pretended_ranks=gpus)
 
 
 def _slowdown(flags: Flags) -> float:

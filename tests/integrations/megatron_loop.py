@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_patches import attach
-from megatron_patches.compat import no_gpu, no_te
+from megatron_patches.compat import adam, no_gpu, no_te
 from megatron_patches.errors import UserError
 from megatron_patches.model.norm import RMSNorm
 
@@ -40,7 +40,8 @@ def adapt_to_the_cpu():
 
     vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 forgets it without Transformer Engine
     no_te.replace_rms_norm(RMSNorm)
-    no_te.resume_distributed_optimizer_on_torch_adam()
+    adam.give_torch_adam_a_first_state()
+    adam.load_the_state_of_either_adam(torch.optim.Adam)
     if hasattr(multi_token_prediction, "is_inference_column_parallel_linear"):
         no_te.allow_mtp_without_te()
 

@@ -3,6 +3,7 @@
 values:
   ffn_hidden_size: 48 moe_layer_freq=[0,1]
   moe_layer_freq: "[0,1]"
+  moe_latent_size: 8
   moe_router_topk: 3
   moe_router_topk_scaling_factor: 2.5
   moe_router_num_groups: 2 num_experts=8 moe_router_num_groups=4 moe_router_group_topk=1
