@@ -55,7 +55,7 @@ def test_no_import_points_upward():
     upward = {
         f"{file} imports {name[1]}"
         for file, name in imports(f"{PACKAGE}/**/*.py")
-        if name[0] == PACKAGE and not part_of(file).startswith("__") and not name[1].startswith("__")
+        if name[0] == PACKAGE and name[1:] and "__" not in (part_of(file)[:2], name[1][:2])
         if name[1] != part_of(file) and BASE != LAYER[name[1]] >= LAYER[part_of(file)]
     }
     assert not upward
