@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import sys
+import tarfile
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from megatron_patches.checkpoint import archives, checksums, verify
 from megatron_patches.errors import UserError
 from tests.checkpoint.support import damage_weights, flip, names_in
 from tests.checkpoint.test_checkpoints import STOCK_BALANCING, stock_megatron
+from tests.cluster.support import ROOT
 from tests.support import oracles
 from tests.support.ranks import on_ranks
 from tests.support.training import PP
@@ -90,6 +92,14 @@ def test_tensors_are_verified_without_checksums_and_in_pieces(small, monkeypatch
         flip(file := folder / "__0_0.distcp", offset := tensor_bytes(file, state[key])[-1])
         assert "has changed between bytes" in verify.damage(folder, ours=False)
         flip(file, offset)
+
+
+def test_a_checkpoint_of_release_0_2_0_is_verified_as_it_is(tmp_path):
+    with tarfile.open(ROOT / "tests/released/0.2.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    checkpoint = oracles.checkpoint(tmp_path / "single", 3)
+    assert verify.damage(checkpoint) is None
+    assert damage_weights(checkpoint) in verify.damage(checkpoint)
 
 
 def test_tensors_that_were_saved_without_a_crc_are_hashed(tmp_path):

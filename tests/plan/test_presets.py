@@ -8,6 +8,7 @@ import pytest
 from megatron_patches.config import load_config
 from megatron_patches.config.reader import presets
 from tests.plan.planning import plan
+from tests.support.ranks import on_ranks
 from tests.support.training import train, trained
 
 # Billions, without MTP. The paper prints Medium and Large; its Small is 0.085B below its own sizes.
@@ -60,7 +61,41 @@ def test_full_size(name):
     assert isinstance(made, dict), made
     assert (round(made["total"] / 1e9, 2), round(made["active"] / 1e9, 3)) == SIZES[name]
     assert bool(made["mtp"]) == (SIZES[name][0] == 19.00)
+    assert made["stages"] == {MEDIUM: [[17], [11]], LARGE: [[8], [8], [8], [4]]}.get(SIZES[name], [[20]])
     assert made["resident"] < 3e9  # the smallest model's weights take 38e9
+
+
+#: What a preset needs on other numbers of GPUs. Neither flag moves the optimizer's state.
+ELSEWHERE = {
+    **{(name, 1024): {"micro_batch_size": 1} for name in ("small-top3", "small-top5", "small-top10")},
+    ("large", 32): {"recompute_granularity": "full", "recompute_modules": None},
+}
+
+
+def _gibibytes_on_each_count(name):
+    from megatron_patches.data.selection import Selection
+    from megatron_patches.megatron_args import layout, recipe
+    from megatron_patches.plan import make_plan
+    from megatron_patches.plan.memory import estimate_memory
+    from megatron_patches.plan.planner import CLUSTER
+
+    made, sizes = make_plan(load_config(name), 64, 79.0), []
+    for gpus in (32, 64, 128, 256, 512, 1024):
+        user = made.config.megatron | ELSEWHERE.get((name, gpus), {})
+        assert layout.layout_problem(user, gpus) is None
+        flags = recipe.assemble(made.config, user, CLUSTER, Selection())
+        sizes.append(estimate_memory(made.param_count, flags, gpus).total / 2**30)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*(pytest.param(f"small-top{k}", marks=pytest.mark.matrix) for k in (3, 5, 10)), "medium", "large"],
+)
+def test_fits_32_to_1024_gpus(name):
+    (sizes,) = on_ranks(_gibibytes_on_each_count, name).ok().results
+    print(name, np.round(sizes, 1))
+    assert max(sizes) <= 0.9 * 79
 
 
 @pytest.mark.parametrize("name", sorted(SIZES.keys() - CONTINUED.keys() - set(CONTINUED.values())))
