@@ -70,6 +70,8 @@ def check_layout_can_load(checkpoint: Path, values: Mapping[str, Any], stock_par
     if names := changed(*table.names(optimizer="kind")):
         refuse("the kind of optimizer changes", names)
     order = changed(*table.names(optimizer="order")) if saved.is_flat else []
+    if _experts(stock_parts, now) == "ours":  # our layers hold their weights in one order, with TE or without
+        order = [name for name in order if name != "transformer_impl"]
     if ETP in saved.args and _has_expert_optimizer(before) != _has_expert_optimizer(now):
         names = list(dict.fromkeys([*changed(EP, TP, ETP), *order]))
         refuse("experts have an optimizer of their own in only one of the layouts", names)
