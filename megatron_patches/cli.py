@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from megatron_patches.errors import UserError
+from megatron_patches.train.failure_notes import noting_errors
 
 app = typer.Typer(
     help="Pretrain very sparse Mixture-of-Experts models on Megatron, with balanced experts.",
@@ -255,7 +256,8 @@ def study(
 
 def main() -> None:
     try:
-        app(prog_name="idbal")
+        with noting_errors():  # so that Slurm does not requeue a wrong config
+            app(prog_name="idbal")
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -170,7 +170,7 @@ class Check:
         error = str(outcome) if isinstance(outcome, UserError) else None
         causes = self.ranks.agree(error, lambda errors: by_value(dict(enumerate(errors))))
         errors = [
-            f"Error{f' for {name_ranks(ranks, self.hosts)}' * (len(causes) > 1)}: {cause}"
+            f"Error{f' on {name_ranks(ranks, self.hosts)}' * (len(causes) > 1)}: {cause}"
             for cause, ranks in causes
             if cause
         ]

@@ -81,6 +81,8 @@ def judge_steps(records: Sequence[Record]) -> Line:
         for n, loss in zip(steps, losses, strict=True)
         if not math.isfinite(loss)
     ]
+    if all(step.skipped for step in steps.values()):
+        faults.append("every step was skipped, as its gradient was not finite")
     if faults:
         return verdict("steps", faults, "")
     first, skipped = steps[min(steps)], sum(step.skipped for step in steps.values())

@@ -63,6 +63,9 @@ def survey(config: Config, tell: Callable[[str], None]) -> tuple[Survey, dict[st
 
         tell("reading the config and the data")
         job = build_job(config, hardware, lambda line: print(line, file=sys.stderr))
+        if job.args.rank == job.args.world_size - 1:
+            tell("reading the run's folder")
+            _refuse_what_the_folder_would(job)
     except (UserError, OSError) as error:
         return UserError(str(error))
     args = job.args
@@ -88,6 +91,24 @@ def in_scratch(config: Config, flags: dict[str, Any], folder: Path) -> Config:
     run = replace(config.run, loads_every=1)
     config = replace(config, megatron=flags | moved, run=run, wandb=WandbSettings(), max_epochs=None)
     return config.in_folder(folder)
+
+
+def _refuse_what_the_folder_would(job: Any) -> None:
+    """The refusals of a job that claims its folder and loads its checkpoint. This only reads."""
+    from megatron_patches.megatron_args import optimizer_state
+    from megatron_patches.plan.preflight import require_writable
+    from megatron_patches.runs.folder import refuse_foreign, same_run
+    from megatron_patches.train import identity, splits, start
+
+    config, run, found = job.config, Path(job.config.run.dir), identity.identity_of(job)
+    start.check_start(config, job.flags, splits.local_prefixes(job.run_config.data.dataset))
+    refuse_foreign(run)
+    require_writable(run)
+    content = identity.content(job, identity.fingerprints(job))
+    same_run(run, found.settings, content, config.balancer_defaults(), found)
+    if checkpoint := start.continued_checkpoint(config, job.flags):
+        start.check_layout_can_load(checkpoint, config, job.flags)
+        optimizer_state.check_optimizer_can_load(checkpoint, job.args)
 
 
 def _groups(args: Any) -> dict[str, links.Groups]:

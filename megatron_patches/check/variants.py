@@ -80,6 +80,8 @@ def real(job: Job) -> Flags:
         flags = _without(flags, *_START)  # a run that has saved no longer needs what it started from
     if Path(flags.get("data_cache_path") or run).expanduser().resolve().is_relative_to(run.resolve()):
         flags = _without(flags, "data_cache_path")
+    if job.args.fp16:  # from Megatron's 2**32, the scale would fall for longer than the check runs
+        flags["initial_loss_scale"] = min(job.args.initial_loss_scale, 1024)
     samples: Counter[int] = Counter()
     for stage in batches.stages(vars(job.args)):
         samples[stage.batch_size] += stage.steps * stage.batch_size

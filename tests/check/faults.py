@@ -88,8 +88,8 @@ def wrong_expert_output(rank):
     from megatron_patches.model.experts import StackedExperts
 
     @around(StackedExperts, "forward")
-    def scale(original, *args):
-        out = original(*args)
+    def scale(original, *args, **kwargs):
+        out = original(*args, **kwargs)
         return out + 0.25 * out.detach()
 
 
@@ -98,8 +98,8 @@ def wrong_expert_gradient(rank, factor=1.01):
     from megatron_patches.model.experts import StackedExperts
 
     @around(StackedExperts, "forward")
-    def scale(original, *args):
-        out = original(*args)
+    def scale(original, *args, **kwargs):
+        out = original(*args, **kwargs)
         return out.detach() + factor * (out - out.detach())
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from megatron_patches.check.command import LINES
+from megatron_patches.check.fast_path import write_tokens
 from megatron_patches.locks import lock
 from tests.check import faults
 from tests.check.support import Table, check, start
@@ -59,6 +60,14 @@ def test_a_bad_config_gives_the_error_of_train_once(tmp_path, setting):
     table = check(tmp_path / "run", setting, ranks=2)
     assert (table.codes, table.output) == ([1, 1], expected) and expected.startswith("Error: ")
     assert not list(tmp_path.iterdir())
+
+
+def test_settings_that_the_run_would_refuse_are_refused(shared, copy, tmp_path):
+    run = copy(shared())
+    before = snapshot(tmp_path)
+    table = check(run, "megatron.num_experts=16")
+    assert table.codes == [1] and "megatron.num_experts: 8 -> 16" in table.output and not table.status
+    assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.matrix)])
@@ -115,6 +124,20 @@ def test_no_false_alarm(tmp_path, name):
     ranks, overrides, inapplicable = CONFIGS[name]
     table = check(tmp_path / "run", *overrides, ranks=ranks).passes()
     assert table.having("n/a") - {"slow nodes"} == set(inapplicable)
+
+
+@pytest.mark.matrix
+def test_with_transformer_engines_python(tmp_path):
+    table = check(tmp_path / "run", EP, *OVERLAPS, *flags("moe_grouped_gemm=true"), ranks=2, te=True).passes()
+    table.says("versions", "Transformer Engine")
+
+
+@pytest.mark.matrix
+def test_three_nodes_and_a_plain_data_set(tmp_path):
+    plain = tmp_path / "plain"
+    write_tokens(plain, {"seq_length": 32, "global_batch_size": 100, "vocab_size": 300})
+    data = (f"data={plain}", *flags("tokenizer_type=NullTokenizer", "vocab_size=300", "global_batch_size=6"))
+    check(tmp_path / "run", *data, ranks=3, nodes=[0, 1, 2]).passes().says("config", "3 nodes")
 
 
 @pytest.mark.matrix
