@@ -25,6 +25,7 @@ from megatron_patches.train.watchdog.rank_side import Watchdog
 
 #: How long a failed job waits for wandb to upload, while the other ranks wait for it.
 LAST_UPLOAD_SECONDS = 15
+_REFUSALS = (UserError, KeyboardInterrupt, SystemExit)
 
 
 def train(config: Config, callbacks: Callable[[], Sequence[Any]] = tuple) -> None:
@@ -83,11 +84,7 @@ class _Rank:
         try:
             if isinstance(error, Ending):
                 self._follow(error)
-            elif (
-                kind_of(error) == "network"
-                and self.watchdog
-                and (news := self.watchdog.ask(is_timeout(error)))
-            ):
+            elif news := self._news_behind(error):
                 self._follow(news, error)
             else:
                 self._lead(error)
@@ -100,11 +97,18 @@ class _Rank:
         finally:
             os._exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
+    def _news_behind(self, error: BaseException) -> Ending | None:
+        """A rank that loses a peer can fail in any way, and sooner than it hears of the loss."""
+        is_network = kind_of(error) == "network"
+        if self.watchdog is None or (isinstance(error, _REFUSALS) and not is_network):
+            return None
+        return self.watchdog.ask(5 if is_network else 1, is_timeout(error))
+
     def _lead(self, error: BaseException) -> None:
         """Report an error of this rank's own."""
         cause, kind = cause_of(error, self.output, self.session.step if self.session else 0), kind_of(error)
         leave_note(kind, self.number, node_name(), f"rank {self.number} on {node_name()}: {cause}")
-        is_refusal = kind == "permanent" and isinstance(error, UserError | KeyboardInterrupt | SystemExit)
+        is_refusal = kind == "permanent" and isinstance(error, _REFUSALS)
         summary = (
             cause.strip().splitlines()[-1 if cause.startswith("Traceback") else 0][:500] if cause else ""
         )

@@ -54,16 +54,21 @@ if [[ $command == check ]]; then
     exec srun "${step[@]}"
 fi
 
-# Sets `kind`, `node` and `cause` from the most telling note.
+# Sets `kind`, `node` and `cause` from the earliest note of the most telling kind.
 read_cause() {
-    local note
+    local note first=""
     kind="" node="" cause="No rank has left a cause; see above."
     for note in "$notes"/{permanent,node,network}.*; do
-        [[ -s $note ]] || continue
-        kind=${note##*/} && kind=${kind%%.*}
-        node=$(head -n 1 "$note") cause=$(tail -n +2 "$note")
-        return
+        if [[ -s $note && (-z $first || (${note%.*} == "${first%.*}" && $note -ot $first)) ]]; then first=$note; fi
     done
+    [[ $first ]] || return 0
+    kind=${first##*/} && kind=${kind%%.*}
+    node=$(head -n 1 "$first") cause=$(tail -n +2 "$first")
+}
+
+# A rank that is killed together with its monitor leaves its first messages in a file.
+name_start_up_logs() {
+    [[ -z $(find "$notes" -name 'start-up.*' -size +0) ]] || say "Ranks that had no log yet have written to $notes."
 }
 
 # Progress is a later checkpoint than this job has ever had: falling back to an earlier one is none.
@@ -124,10 +129,12 @@ if [[ $ended_by_slurm ]]; then
     status=0
     wait "$srun" || status=$?
     ((status > 0 && status != 127)) || status=0 # bash loses a status that arrives together with a signal
+    name_start_up_logs
     say "Slurm ended the job, with step $(saved_step) saved."
     exit "$status"
 elif ((status)); then
     read_cause
+    name_start_up_logs
     say "Failed with status $status. $cause"
     # 2, 126 and 127 are the shell's: a wrong option, or a program that is missing.
     if [[ ! -e $notes/may-requeue || ($status =~ ^(2|126|127)$ && -z $kind) ]]; then

@@ -99,7 +99,8 @@ def nccl_queues() -> dict[str, Any]:
     """Each NCCL group's last queued and last finished operation. It reads counters, and calls no CUDA."""
     if not torch.distributed.is_nccl_available():
         return {}
-    return json.loads(torch._C._distributed_c10d._dump_nccl_trace_json(False)).get("pg_status", {})
+    c10d: Any = torch._C._distributed_c10d
+    return json.loads(c10d._dump_nccl_trace_json(False)).get("pg_status", {})
 
 
 def has_unfinished_work(queues: dict[str, Any]) -> bool:

@@ -129,7 +129,7 @@ class Monitor:
         self._hub.send(token=token, rank=self._setup.rank, node=node_name())
 
     def _hear_hub(self) -> None:
-        messages = self._hub and self._hub.receive()
+        messages = self._hub.receive() if self._hub else None
         self._hub_heard_at = self._clock.now()
         if messages is None:
             self._lose_hub("node", "has stopped: the connection to it is lost")

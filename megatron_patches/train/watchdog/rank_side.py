@@ -92,13 +92,13 @@ class Watchdog:
         events = {name: lambda _, context, name=name: on_event(name, context) for name in _EVENTS}
         return type("WatchdogCallback", (Callback,), events)()
 
-    def ask(self, timed_out: bool) -> Ending | None:
-        """What the other ranks know about a collective that has failed here, if they say so soon."""
+    def ask(self, seconds: float, timed_out: bool) -> Ending | None:
+        """Whether another rank is behind an error here, if the news comes within `seconds`."""
         if self._meeting.ident is None:
             return None
         if timed_out:
             self._send(timed_out=True)
-        self._has_ending.wait(5 * BEAT)
+        self._has_ending.wait(seconds)
         return self._ending
 
     def announce(self, ending: Ending) -> None:
