@@ -50,7 +50,9 @@ def stages(flags: Mapping[str, Any], step: int = 0, samples: int = 0) -> list[St
 
 
 def total_steps(flags: Mapping[str, Any]) -> int:
-    return sum(stage.steps for stage in stages(flags))
+    """Until Megatron has derived a missing `global_batch_size`, this is a bound for `train_samples`."""
+    size = flags.get("global_batch_size") or flags.get("micro_batch_size")
+    return sum(stage.steps for stage in stages({**flags, "global_batch_size": size}))
 
 
 def total_samples(flags: Mapping[str, Any], step: int = 0, samples: int = 0) -> int:

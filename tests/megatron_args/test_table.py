@@ -60,7 +60,7 @@ def test_the_table_is_well_formed():
         "library": {None, "transformer_engine", "any"},
         "stock": {None, "router", "dispatcher", "experts", "loss", "attention"},
         "export": {None, "refuse"},
-        "optimizer": {None, "kind", "settings", "order"},
+        "optimizer": {None, "kind", "settings", "rate", "order"},
     }
     for group in groups:
         assert all(group.get(column) in values for column, values in allowed.items()), group

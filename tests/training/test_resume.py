@@ -211,3 +211,8 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(shared, copy)
     shutil.rmtree(folder / "checkpoints")
     train(folder).refused("finished at step 4")
     oracles.assert_same_records(folder, shared())
+
+
+def test_a_run_without_a_global_batch_size_takes_one_micro_batch(tmp_path):
+    run = trained(tmp_path, "megatron.global_batch_size=null", "megatron.train_iters=1")
+    assert run.tokens.tolist() == [2 * 32]
