@@ -76,6 +76,8 @@ def overrides_for_plan(container: Container, run: Path, source: str, overrides: 
             )
     container.check(source, "The config")
     container.check(str(run), "The run's folder")
+    if cache := os.environ.get("IDBAL_CACHE_DIR"):
+        container.check(cache, "IDBAL_CACHE_DIR", is_written=True)
     tree = reader.read_tree(source, overrides)
     flags = tree["megatron"] if isinstance(tree.get("megatron"), dict) else {}
     settings = {f"megatron.{name}": value for name, value in flags.items() if _PATH_FLAG.fullmatch(name)}

@@ -23,6 +23,7 @@ def check(tmp_path, monkeypatch, capsys):
     (tmp_path / "far/base.yaml").write_text("extends: tiny")
     (work / "my.yaml").write_text("extends: ../far/base.yaml\nrun: {dir: elsewhere}")
     monkeypatch.chdir(work)
+    monkeypatch.delenv("IDBAL_CACHE_DIR", raising=False)
 
     def run(*words, mount=""):
         main(f"{work}:{work}{mount}", str(work), str(work / "run"), *words)
@@ -59,6 +60,12 @@ def test_plan_is_told_where_a_mount_comes_from(check, tmp_path):
     config = load_config("tiny", check("tiny", *words, mount=f",{tmp_path}/far:/in:ro").out.splitlines())
     assert config.data == ["0.5", f"{tmp_path}/far/corpus", "0.5", f"{tmp_path}/far/plain"]
     assert config.megatron["load"] == f"{tmp_path}/far/run" and "tokenizer_model" not in config.megatron
+
+
+def test_a_compile_cache_that_would_die_with_the_container_is_refused(check, tmp_path, monkeypatch):
+    monkeypatch.setenv("IDBAL_CACHE_DIR", str(tmp_path / "far/cache"))
+    with pytest.raises(UserError, match=f"IDBAL_CACHE_DIR is .* Add --mount {tmp_path}/far$"):
+        check("tiny")
 
 
 def test_a_replaced_run_dir_is_announced(check, tmp_path):

@@ -7,6 +7,7 @@ import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -84,7 +85,7 @@ class Activity:
 
         now, position = self._clock.now(), (self._events, [(frame.f_code, line) for frame, line in stack])
         queues = nccl_queues() if position == self._position else {}  # never while steps go by
-        is_waiting = any(map(_is_in_collective, frames.values())) or has_unfinished_work(queues)
+        is_waiting = _is_in_collective(stack[0][0], frames.values()) or has_unfinished_work(queues)
         if position != self._position or (self._queues and queues != self._queues):
             self._still_since = now
         self._position, self._queues = position, queues
@@ -110,11 +111,11 @@ def has_unfinished_work(queues: dict[str, Any]) -> bool:
     )
 
 
-def _is_in_collective(frame: FrameType) -> bool:
-    """Whether a thread's innermost call is a collective, or Megatron's wait for one."""
-    file = frame.f_code.co_filename
-    is_ours = "/megatron/" in file or "/megatron_patches/" in file
-    return file.endswith(_COLLECTIVES) or (is_ours and "wait" in frame.f_code.co_names)
+def _is_in_collective(main: FrameType, innermost: Iterable[FrameType]) -> bool:
+    """Whether any thread is in a collective, or the main one in Megatron's wait for one."""
+    is_ours = any(folder in main.f_code.co_filename for folder in ("/megatron/", "/megatron_patches/"))
+    waits = is_ours and "wait" in main.f_code.co_names
+    return waits or any(frame.f_code.co_filename.endswith(_COLLECTIVES) for frame in innermost)
 
 
 def _slow_call(innermost: FrameType) -> str | None:
