@@ -109,18 +109,28 @@ def train_all(
     at_once = min(at_once or min(cores, RUNS_A_GPU * len(gpus) or cores), len(waiting))
     print(f"Training {len(waiting)} of {len(trainings)} runs, {at_once} at a time.", flush=True)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    kernels = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # shared, so that one run compiles
     try:
-        _train(list(waiting), at_once, cores, gpus, keep_going)
+        environment = {"IDBAL_CACHE_DIR": kernels.name} | dict(os.environ)
+        _train(list(waiting), at_once, cores, gpus, keep_going, environment)
     except KeyboardInterrupt:
         print("\nStopping. The same command goes on from here.", file=sys.stderr)
         sys.exit(130)
     finally:
         _stop([training.process for training in waiting if training.process])
+        kernels.cleanup()
         signal.signal(signal.SIGTERM, previous)
     print()
 
 
-def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str], keep_going: bool) -> None:
+def _train(
+    waiting: list[Training],
+    at_once: int,
+    cores: int,
+    gpus: Sequence[str],
+    keep_going: bool,
+    environment: dict[str, str],
+) -> None:
     console, printed_at = Console(markup=False, highlight=False, emoji=False, soft_wrap=True), -math.inf
     columns = ("{task.description}", progress.BarColumn(bar_width=16), "{task.fields[line]}")
     running: dict[int, tuple[Training, progress.TaskID]] = {}
@@ -135,7 +145,7 @@ def _train(waiting: list[Training], at_once: int, cores: int, gpus: Sequence[str
             threads = max(1, min(cores // min(at_once, len(waiting) + len(running)), MAX_THREADS))
             for slot, training in zip(free, ready, strict=False):
                 gpu = {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
-                training.start({"OMP_NUM_THREADS": str(threads)} | dict(os.environ) | gpu)
+                training.start({"OMP_NUM_THREADS": str(threads)} | environment | gpu)
                 waiting.remove(training)
                 running[slot] = training, bars.add_task(training.name, total=1, line="")
             time.sleep(0.5)

@@ -16,8 +16,10 @@ from megatron_patches.check.fast_path import OUTPUTS, Step
 from megatron_patches.check.probe import Probe
 from megatron_patches.integrations.megatron_routers import moe_layers
 
-#: Of this many random inputs, a token gets the one whose choice of experts is the clearest.
-CANDIDATES = 4
+#: Of this many random inputs, a token gets the first whose last chosen score leads the next by the margin.
+CANDIDATES, MARGIN = 4, 1e-3
+#: One step's biases are too small to show a router that misuses them.
+BIAS_SPREAD = 0.02
 
 
 class GradientProbe(Probe):
@@ -45,6 +47,7 @@ class GradientProbe(Probe):
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         if context.train_state.iteration == 0:
+            _spread_biases(context.user_state["id_balancing"].controller)
             self.tell("saving")
             return
         loss = (context.loss_dict or {}).get("lm loss")
@@ -81,9 +84,17 @@ def pin_routing(router: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if router.expert_bias is not None:
             scores_CTE += router.expert_bias
         best_CTK = scores_CTE.topk(router.topk + 1).values
-        clearest_T = (best_CTK[..., -2] - best_CTK[..., -1]).argmax(0)
-        fixed = inputs_CTH.take_along_dim(clearest_T[None, :, None], 0).view(real.shape)
+        clear_T = (best_CTK[..., -2] - best_CTK[..., -1]).clamp(max=MARGIN).argmax(0)
+        fixed = inputs_CTH.take_along_dim(clear_T[None, :, None], 0).view(real.shape)
     return (fixed + (real - real.detach()), *args[1:])
+
+
+def _spread_biases(controller: Any) -> None:
+    if controller.balancer.biased:
+        bias_RE = controller.state.bias
+        noise_RE = torch.randn(bias_RE.shape, generator=torch.Generator().manual_seed(0)).to(bias_RE)
+        controller.state = controller.state._replace(bias=bias_RE + BIAS_SPREAD * noise_RE)
+        controller.write_biases()
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from megatron_patches.check.command import LINES
 from megatron_patches.check.fast_path import write_tokens
+from megatron_patches.check.stages import LINES
 from megatron_patches.locks import lock
 from tests.check import faults
 from tests.check.support import Table, check, start
@@ -127,6 +127,7 @@ def test_no_false_alarm(tmp_path, name):
 
 
 @pytest.mark.matrix
+@pytest.mark.te
 def test_with_transformer_engines_python(tmp_path):
     table = check(tmp_path / "run", EP, *OVERLAPS, *flags("moe_grouped_gemm=true"), ranks=2, te=True).passes()
     table.says("versions", "Transformer Engine")
