@@ -40,8 +40,8 @@ def require_shared(root: Path) -> None:
                 raise OSError(f"it does not see the file that rank {other} wrote there")
 
     with scratch_folder(root) as folder:
-        failed = _failures(write) or _failures(read)
-        shutil.rmtree(folder, ignore_errors=True)  # a rank may have had a folder of its own
+        if failed := _failures(write) or _failures(read):
+            shutil.rmtree(folder, ignore_errors=True)  # a rank may have had a folder of its own
     if failed:
         more = f" (and {len(failed) - 1} more)" if len(failed) > 1 else ""
         raise UserError(

@@ -183,6 +183,12 @@ def test_a_damaged_start_is_refused(shared, copy, tmp_path, flag):
     assert names_in(source / "checkpoints") == ["iter_0000002", "iter_0000004"]
 
 
+def test_load_is_the_start_that_is_verified_if_both_are_set(shared, copy, tmp_path):
+    damage_weights(oracles.checkpoint(source := copy(shared(), "source"), 2))
+    start = (f"megatron.load={source}", f"megatron.pretrained_checkpoint={shared()}", "megatron.ckpt_step=2")
+    train(tmp_path / "run", *start).refused(f"{oracles.checkpoint(source, 2)} is not a whole checkpoint")
+
+
 def test_a_damaged_pointer_of_a_start_is_refused(shared, copy, tmp_path):
     pointer = copy(shared(), "source") / "checkpoints" / "latest_train_state.pt"
     flip(pointer, pointer.read_bytes().index(b"consumed_train"))

@@ -11,6 +11,8 @@ from megatron_patches import load_run
 from megatron_patches.checkpoint import storage
 from megatron_patches.errors import UserError
 from tests.checkpoint.support import names_in
+from tests.cluster.support import ROOT
+from tests.hooks.stock_models import MIXTRAL
 from tests.support import oracles
 from tests.support.ranks import on_ranks
 from tests.support.training import EP, PP
@@ -122,6 +124,21 @@ def test_the_trial_changes_nothing_and_leaves_nothing(shared, tmp_path):
     assert ".save-check-" in (tmp_path / "logs/rank0.log").read_text()
     assert names_in(tmp_path / "checkpoints") == ["iter_0000012"]
     assert load_run(tmp_path).bias[:4].tobytes() == load_run(shared(PP, ranks=2)).bias.tobytes()
+
+
+def test_a_script_that_counts_samples_makes_the_trial_too(tmp_path):
+    model = [*MIXTRAL]
+    del model[(place := model.index("--train-iters")) : place + 2]
+    outcome = on_ranks(
+        _script, [*model, "--train-samples", "96", "--eval-iters", "0", "--save", str(tmp_path)]
+    ).ok()
+    assert ".save-check-" in outcome.output and names_in(tmp_path) == ["balancing", "iter_0000012"]
+
+
+def _script(flags):
+    from megatron_patches.train.wrap import wrap_script
+
+    wrap_script(["device=cpu", str(ROOT / "tests/hooks/pretrain_gpt.py"), *flags])
 
 
 @pytest.mark.parametrize("flag", ["async_save", "ckpt_assume_constant_structure"])
