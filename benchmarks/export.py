@@ -26,6 +26,8 @@ def widen(checkpoint: Path) -> None:
     import torch.distributed.checkpoint as dcp
     import yaml
 
+    from megatron_patches.checkpoint import checksums
+
     warnings.simplefilter("ignore")  # of a single process, and of overwriting
 
     entries = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
@@ -45,6 +47,7 @@ def widen(checkpoint: Path) -> None:
     config = yaml.safe_load((file := checkpoint / "run_config.yaml").read_text())
     config["model"]["transformer"] |= {"num_moe_experts": EXPERTS, "moe_ffn_hidden_size": WIDTH}
     file.write_text(yaml.safe_dump(config))
+    checksums.write(checkpoint)
 
 
 def measure(run: Path, shard: str) -> str:
