@@ -1,0 +1,1 @@
+"""Whole training steps of one rank. See `python -m benchmarks.step --help`."""
