@@ -139,12 +139,16 @@ class Unsaved(Gradients):
 
     def __setstate__(self, state):
         """This runs in the rank, before the job is made."""
-        from megatron_patches.megatron_args import recipe
+        from megatron_patches.hooks import callback, save_check
+        from megatron_patches.train import job
 
-        assemble, self.fused = recipe.assemble, state["fused"]
-        recipe.assemble = lambda *args: assemble(*args) | {"save": None}
+        self.fused, job.refuse_unsupported = state["fused"], lambda *args: None
+        callback.balancer_flags.refuse_unsupported = save_check.require_can_save = job.refuse_unsupported
 
     def on_train_start(self, context):
+        from megatron.training import get_run_config
+
+        get_run_config().checkpoint.save = None
         model = context.model[0].module
         assert model.fused_loss == model.post_process
         model.fused_loss &= self.fused
@@ -165,6 +169,27 @@ def test_tied_embeddings_with_mtp_on_two_stages(tmp_path, overrides, ranks):
     for mine, theirs in zip(ours.results, stock.results, strict=True):
         assert_same_gradients(mine, theirs)
     np.testing.assert_allclose(*(load_run(tmp_path / name).lm_loss for name in ("True", "False")), rtol=2e-6)
+
+
+class RecordsSharedExperts:
+    """Hooks their layers, as `save_activations_interval` does."""
+
+    result = 0
+
+    def on_train_start(self, context):
+        def count(*_):
+            self.result += 1
+
+        for name, module in context.model[0].named_modules():
+            if name.endswith("layers.1.mlp.shared_experts.linear_fc2"):
+                module.register_forward_hook(count)
+
+
+def test_a_shared_expert_that_is_recorded_runs_its_layers(tmp_path):
+    steps, micro_batches = 2, 2
+    assert start(tmp_path, *SHORT, probe=RecordsSharedExperts()).wait().ok().results == [
+        steps * micro_batches
+    ]
 
 
 def test_an_unsupported_option_keeps_megatrons_part_and_says_so(tmp_path, seed):
