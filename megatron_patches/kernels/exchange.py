@@ -30,6 +30,7 @@ class Exchange:
         work = dist.all_to_all_single(self.received_E, sent_E, group=group, async_op=True)
         # An all-to-all takes its sizes from the host. They come on a stream of their own, so the host
         # waits only for them, and the device goes on with whatever is launched in the meantime.
+        _side_stream().wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(_side_stream()):
             work.wait()
             self._host_counts = [counts.to("cpu", non_blocking=True) for counts in (sent_E, self.received_E)]
