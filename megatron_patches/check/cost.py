@@ -73,7 +73,8 @@ def whole_run(records: Sequence[Record], survey: Survey) -> Line:
     hours = f"{figure(seconds * len(records) / 3600)} {'GPU' if survey.gpu else 'rank'}-hours"
     parts = [
         f"{left.steps:,} steps ({left.tokens:,} tokens) {duration(training)}",
-        f"{left.saves:,} saves {duration(saving)}",
-        *[f"{left.validations:,} validations {duration(validating)}"] * bool(validating),
+        f"{left.saves:,} save{'s' * (left.saves != 1)} {duration(saving)}",
+        *[f"{left.validations:,} validation{'s' * (left.validations != 1)} {duration(validating)}"]
+        * bool(validating),
     ]
     return Line("whole run", OK, f"{hours}, or {duration(seconds)}: {', '.join(parts)}")

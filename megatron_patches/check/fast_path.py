@@ -134,7 +134,7 @@ def judge(found: Sequence[Difference], runs: tuple[Path, Path], survey: Survey, 
         faults.append(f"{kind} is off by {error:.1e} (limit {limit:.1e}), {name_ranks(ranks, hosts)}")
     _, error, limit = shares[worst_first[0]]
     detail = (
-        f"as stock Megatron in {survey.precision}: the same routing, the loss within {loss_error:.0e}, "
+        f"as stock Megatron in {survey.precision}: the same routing, the loss within {loss_error:.1g}, "
         f"every gradient and MoE output within {error:.1e} (limit {limit:.1e})"
     )
     return verdict("fast path", faults, detail)

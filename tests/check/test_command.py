@@ -129,7 +129,8 @@ def test_no_false_alarm(tmp_path, name):
 @pytest.mark.matrix
 @pytest.mark.te
 def test_with_transformer_engines_python(tmp_path):
-    table = check(tmp_path / "run", EP, *OVERLAPS, *flags("moe_grouped_gemm=true"), ranks=2, te=True).passes()
+    kernels = flags("moe_grouped_gemm=true", "moe_permute_fusion=false")  # Triton's interpreter is slow
+    table = check(tmp_path / "run", EP, *OVERLAPS, *kernels, ranks=2, te=True).passes()
     table.says("versions", "Transformer Engine")
 
 
