@@ -266,4 +266,5 @@ def test_an_assertion_without_a_message_shows_its_condition(tmp_path):
 
 def test_adaptive_refuses_weights_that_it_cannot_read(tmp_path):
     flags = ("balancer=adaptive", "architecture=megatron", "megatron.use_torch_fsdp2=true")
+    flags += ("megatron.experimental_attention_variant=null",)
     train(tmp_path, *flags).refused("does not support megatron.use_torch_fsdp2")
