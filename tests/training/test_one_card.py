@@ -40,15 +40,18 @@ class Tolerance(NamedTuple):
     bias: float
 
 
-#: In fp32 only a tie may flip. bf16 takes the Triton kernels, and rounds differently in each layout.
-TOLERANCES = {"fp32": Tolerance(2e-5, 2e-3, 0.002, 0.02), "bf16": Tolerance(2e-3, 5e-2, 0.05, 0.2)}
+#: In fp32 only a tie may flip. bf16 takes the Triton kernels, and rounds differently in each layout:
+#: it alone moves this small model's gradient norm by a tenth.
+TOLERANCES = {"fp32": Tolerance(2e-5, 2e-3, 0.002, 0.02), "bf16": Tolerance(2e-3, 0.25, 0.05, 0.2)}
 #: The ranks, the settings and the precision.
 LAYOUTS = {
     "dp": (2, [], "fp32"),
     "ep": (2, [EP], "fp32"),
     "pp": (2, [PP], "fp32"),
-    "ep-dp": (4, [EP], "bf16"),
-    "pp-ep": (4, [PP, EP], "bf16"),
+    "ep-dp": (4, [EP], "fp32"),
+    "pp-ep": (4, [PP, EP], "fp32"),
+    "pp-ep-bf16": (4, [PP, EP], "bf16"),
+    "ep-fused": (2, [EP, "kernels=fused"], "bf16"),
 }
 QUICK = {("ep", "adaptive"), ("pp", "id")}
 
