@@ -22,6 +22,7 @@ RUNS = {
     "whole": (NANO, 1, []),
     "whole-bf16": (NANO, 1, BF16),
 }
+RARE = ("reshardable", "whole-bf16")
 
 
 def last_moves(folder):
@@ -31,7 +32,7 @@ def last_moves(folder):
 
 
 @pytest.mark.parametrize("first_te", [True, False], ids=["te-to-torch", "torch-to-te"])
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.matrix] * (n in RARE)) for n in RUNS])
 def test_a_run_resumes_under_the_other_adam(tmp_path, name, first_te):
     config, ranks, flags = RUNS[name]
     flags, options = (*flags, *FOUR_STEPS), {"config": config, "ranks": ranks}
@@ -40,7 +41,7 @@ def test_a_run_resumes_under_the_other_adam(tmp_path, name, first_te):
     second = classes_used(tmp_path / "parts", *flags, te=not first_te, **options)
 
     assert ("FusedAdam" in first, "FusedAdam" in second) == (first_te, not first_te)
-    # In bf16 a weight moves by a few of its smallest steps. A step count that restarts is off by 0.3 or more.
+    # In bf16 a weight moves by a few of its smallest steps.
     loss, move = (2e-4, 0.15) if "bf16" in name else (1e-5, 1e-2)
     assert_same_steps(tmp_path / "parts", tmp_path / "whole", loss)
     assert_close(last_moves(tmp_path / "parts"), last_moves(tmp_path / "whole"), move)
