@@ -25,7 +25,7 @@ test: dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron or te)"
 
 test-te: dev $(TE)
-	$(BIN)/pytest -n 2 --dist worksteal -m "te and not matrix" tests/te
+	$(BIN)/pytest -n 2 --dist worksteal -m "te and not matrix"
 
 test-newest: dev
 	$(BIN)/pytest -m newest

@@ -1,6 +1,7 @@
 import functools
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,8 @@ settings.load_profile("seeded")
 # No test may reach a server, or find the developer's wandb login.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 os.environ.pop("WANDB_API_KEY", None)
+if os.environ.get("IDBAL_TEST_GPU"):  # or each run compiles its kernels anew
+    os.environ.setdefault("IDBAL_CACHE_DIR", str(Path(__file__).parent.parent / "runs/compile-cache"))
 
 
 def pytest_configure(config):
