@@ -8,7 +8,7 @@ from tests.export import support as export
 from tests.export.conftest import own_module_cache  # noqa: F401
 from tests.plan.planning import plan
 from tests.support.corpus import MASKING, PADS, random_documents, write_corpus
-from tests.support.training import CP, EP, PP, TP, train
+from tests.support.training import CP, EP, PP, TP, train, trained
 from tests.te.support import compare_with_own_layers
 from tests.training.nano import NANO
 
@@ -17,7 +17,6 @@ pytestmark = pytest.mark.te
 STOCK, LATENT = (str(Path(__file__).with_name(f"{name}.yaml")) for name in ("stock", "latent_attention"))
 LATENT_EXPERTS = ("megatron.moe_latent_size=8", "megatron.moe_use_norm_before_up_proj=true")
 STOCK_KERNELS = ("kernels=megatron", "megatron.moe_grouped_gemm=true", "megatron.moe_permute_fusion=false")
-BIASES = ("megatron.disable_bias_linear=false", "megatron.bias_swiglu_fusion=false")
 
 
 def rare(*values, id):
@@ -33,11 +32,18 @@ def rare(*values, id):
         rare(LATENT, 2, [TP, *LATENT_EXPERTS], id="latent-tp"),
         rare(LATENT, 4, [PP, EP], id="latent-pp-ep"),
         rare(NANO, 2, [EP, "balancer=adaptive", "megatron.recompute_granularity=full"], id="adaptive"),
-        rare(STOCK, 1, [*BIASES, "megatron.normalization=LayerNorm"], id="biases"),
+        rare(STOCK, 1, ["megatron.normalization=LayerNorm"], id="layer-norm"),
     ],
 )
 def test_a_model(tmp_path, config, ranks, flags):
     assert "Linear" in compare_with_own_layers(tmp_path, *flags, config=config, ranks=ranks)
+
+
+def test_grouped_experts_with_biases_learn(tmp_path):
+    """Megatron's defaults: they have biases, and refuse its `bias_dropout_fusion`."""
+    flags = ("megatron.disable_bias_linear=false", "megatron.bias_swiglu_fusion=false", "megatron.lr=1e-2")
+    run = trained(tmp_path, *flags, config=STOCK, te=True)
+    assert run.lm_loss[-1] < run.lm_loss[0] and (run.counts.sum(-1) == 4 * 32 * 2).all()
 
 
 @pytest.mark.matrix
