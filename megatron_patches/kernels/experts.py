@@ -94,13 +94,8 @@ class _Experts(torch.autograd.Function):
             if shared:
                 out.addmm_(activation, shared.fc2.T)
         ctx.save_for_backward(*saved, *shared_saved)
-        ctx.routing, ctx.plan, ctx.stacks, ctx.shared, ctx.split = (
-            routing,
-            plan,
-            (fc1, fc2),
-            shared,
-            len(saved),
-        )
+        ctx.routing, ctx.plan, ctx.fused, ctx.split = routing, plan, fused, len(saved)
+        ctx.stacks, ctx.shared = (fc1, fc2), shared  # the same objects, which have `main_grad`
         return out
 
     @staticmethod
@@ -109,7 +104,7 @@ class _Experts(torch.autograd.Function):
         exchange = ctx.routing if isinstance(ctx.routing, Exchange) else None
         arriving = exchange.dispatch(grad_TH) if exchange else lambda: (grad_TH,)
         shared_TH, shared_grads = (
-            ctx.shared.backward(grad_TH, saved[ctx.split :]) if ctx.shared else (None, ())
+            ctx.shared.backward(grad_TH, saved[ctx.split :], ctx.fused) if ctx.shared else (None, ())
         )
         grad_x, grad_weights, factors = plan.backward(*arriving(), saved[: ctx.split], *ctx.stacks)
         returning = exchange.combine(grad_x, grad_weights) if exchange else None

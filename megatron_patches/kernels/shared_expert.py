@@ -31,7 +31,9 @@ class SharedExpert(NamedTuple):
             activation = swiglu.swiglu(gate_up, scales_T1)
         return activation, (x_TH, gate_up, scales_T1, activation if triton and not fused else None)
 
-    def backward(self, grad_TH: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor, list[Tensor | None]]:
+    def backward(
+        self, grad_TH: Tensor, saved: tuple[Any, ...], fused: bool
+    ) -> tuple[Tensor, list[Tensor | None]]:
         """The gradient of the input, and what autograd gets for the three weights."""
         x_TH, gate_up, scales_T1, activation = saved
         inputs = grad_TH @ self.fc2, gate_up, scales_T1
@@ -40,8 +42,12 @@ class SharedExpert(NamedTuple):
             if backend.uses_triton(x_TH)
             else swiglu.swiglu_backward(*inputs)
         )
-        grad_logits = torch.ops.aten.sigmoid_backward(grad_scales, scales_T1).to(x_TH.dtype)
-        return (grad_logits * self.gate).addmm_(grad_gate_up, self.fc1), [
+        if fused and backend.uses_triton(x_TH):
+            grad_logits, grad_x = swiglu_triton.gate_backward(grad_scales, scales_T1, self.gate)
+        else:
+            grad_logits = torch.ops.aten.sigmoid_backward(grad_scales, scales_T1).to(x_TH.dtype)
+            grad_x = grad_logits * self.gate
+        return grad_x.addmm_(grad_gate_up, self.fc1), [
             weight_gradient(self.fc1, add_product, grad_gate_up.T, x_TH),
             weight_gradient(self.fc2, add_product, grad_TH.T, activation),
             weight_gradient(self.gate, add_product, grad_logits.T, x_TH),

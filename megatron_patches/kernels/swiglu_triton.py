@@ -47,6 +47,28 @@ def _gated_swiglu(
     tl.store(out + token * N + column, activation.to(out.dtype.element_ty), column < N)
 
 
+@triton.jit
+def _gate_backward(
+    scale_grads, scales, gate_weight, logit_grads, x_grads, HIDDEN: tl.constexpr, PADDED: tl.constexpr
+):
+    """From the gradient of one token's scale to those of its logit and of x."""
+    token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    scale = tl.load(scales + token)
+    kind = x_grads.dtype.element_ty
+    grad = tl.load(scale_grads + token) * scale * (1 - scale)
+    tl.store(logit_grads + token, grad.to(kind))
+    weight = tl.load(gate_weight + lane, lane < HIDDEN, other=0.0).to(tl.float32)
+    tl.store(x_grads + token * HIDDEN + lane, (grad * weight).to(kind), lane < HIDDEN)
+
+
+def gate_backward(grad_T1: Tensor, scales_T1: Tensor, gate_1H: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the gate's logits [T, 1] and of its input [T, H]."""
+    tokens, hidden = len(grad_T1), gate_1H.shape[1]
+    logit_grads, x_grads = gate_1H.new_empty(tokens, 1), gate_1H.new_empty(tokens, hidden)
+    _gate_backward[(tokens,)](grad_T1, scales_T1, gate_1H, logit_grads, x_grads, hidden, padded(hidden))
+    return logit_grads, x_grads
+
+
 def gated_swiglu(gate_up: Tensor, x_TH: Tensor, gate_1H: Tensor) -> tuple[Tensor, Tensor]:
     """The shared expert's activation, and its scales [T, 1]."""
     (tokens, hidden), width = x_TH.shape, gate_up.shape[1] // 2
