@@ -1,7 +1,7 @@
 """Refuse a job that would fail at its start, for all that this machine can see. Nothing is written."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -84,10 +84,7 @@ class _UsersFlags:
     identity: RunIdentity
     job: Job
     config: Config
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        return self.identity.facts
+    facts: dict[str, Any] = field(default_factory=dict)
 
     def changes(self, info: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         saved, found = load_config(self.identity.folder / CONFIG_FILE), self.identity.changes(info)

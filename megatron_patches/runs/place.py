@@ -49,9 +49,9 @@ def refuse_shared(folder: Path, info: dict[str, Any], name: str) -> None:
 
 def _original(folder: Path, info: dict[str, Any]) -> Path | None:
     """Where the run's last job was, if that is elsewhere and the run is still there."""
-    before = info[PLACE][0] if PLACE in info else saved_folder(folder)
-    is_there = before and _info(Path(before)).get("wandb_id") == info["wandb_id"]
-    return Path(before) if is_there and not folder.samefile(before) else None
+    before = Path(info[PLACE][0] if PLACE in info else saved_folder(folder) or folder)
+    is_there = _info(before).get("wandb_id") == info["wandb_id"]
+    return before if is_there and not folder.samefile(before) else None
 
 
 def _info(folder: Path) -> dict[str, Any]:

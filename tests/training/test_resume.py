@@ -177,11 +177,12 @@ def test_a_schedule_that_stretches_with_the_run_is_pointed_out(tmp_path):
 
 def test_a_finished_run_is_left_as_it_is(shared, copy):
     folder = copy(shared())
+    train(folder).ok()  # a copy notes its new place
     before = contents(folder)
     assert "Finished at step 4" in train(folder).ok().output
-    assert {path.name for path, data in contents(folder).items() if before.get(path) != data} <= {
-        "config.yaml"
-    }
+    assert contents(folder) == before
+    oracles.assert_same_records(folder, shared())
+    oracles.assert_same_checkpoint(folder, shared(), 4)
 
 
 @pytest.mark.parametrize(
