@@ -16,7 +16,7 @@ from megatron_patches.kernels.gradients import add_product, gradient_buffer, han
 
 MIN_CHUNK, MAX_CHUNK = 1024, 4096
 #: On a CPU, a chunk of a small vocabulary has this many logits, so that it stays in the cache.
-CACHED_LOGITS, MIN_CACHED_ROWS = 2**17, 64
+CACHED_LOGITS, MIN_CACHED_ROWS = 2**18, 64
 #: A slice of the vocabulary is given at least this share of the softmax, so that its inverse is finite.
 LEAST_SHARE = 1e-9
 
