@@ -21,6 +21,11 @@ def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def unit_stride(x: Tensor) -> Tensor:
+    """`x` for a kernel that takes every stride but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 def fitting_stages(x: Tensor, wanted: int, bytes_a_stage: int) -> int:
     """The pipeline depth that fits this card's shared memory, which may be less than the H100's."""
     return min(wanted, _shared_memory(x.device) // bytes_a_stage) if x.is_cuda else wanted

@@ -1,13 +1,12 @@
 """Gated DeltaNet's operators, with fla's signatures, for machines where fla's own cannot run."""
 
-from importlib.util import find_spec
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-CHUNK = 32
 
 
 def causal_conv1d(
@@ -27,7 +26,7 @@ def causal_conv1d(
     if cu_seqlens is not None:
         # With a window of zeros between them, documents cannot reach each other.
         tokens, gap = x.flatten(0, 1), width - 1
-        place_T = torch.arange(len(tokens), device=x.device) + gap * _document_of(x, cu_seqlens).flatten()
+        place_T = torch.arange(len(tokens), device=x.device) + gap * document_of(x, cu_seqlens).flatten()
         spaced = x.new_zeros(len(tokens) + gap * len(cu_seqlens), x.shape[-1]).index_copy(0, place_T, tokens)
         return causal_conv1d(spaced[None], weight, bias)[0][0].index_select(0, place_T).view(x.shape), None
     # As a 2-d convolution in channels-last layout, which is how x lies in memory.
@@ -41,28 +40,33 @@ def gated_delta_rule(
 ) -> tuple[Tensor, None]:
     """`S_t = e^{g_t} (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'` and `o_t = S_t' q_t / sqrt(d)`.
 
-    Inputs are [batch, time, heads, ...]. Within a chunk the writes solve one triangular system, which
+    Inputs are [batch, time, heads, ...]; several value heads may share a query and key head.
+
+    Within a chunk the writes solve one triangular system, which
     Megatron's torch version eliminates row by row in Python. The state is zero at the start of each
     row, and of each document of `cu_seqlens`, which counts the rows one after the other.
     """
     _refuse(options)
+    if (repeats := v.shape[2] // q.shape[2]) > 1:
+        q, k = q.repeat_interleave(repeats, 2), k.repeat_interleave(repeats, 2)
     batch, length, heads, key_dim = q.shape
-    dtype = v.dtype
+    # With narrow heads, a CPU spends its time on the [chunk, chunk] matrices, and not on the loop.
+    dtype, chunk = v.dtype, 16 if q.is_cpu and key_dim <= 16 else 32
 
     def chunked(x: Tensor) -> Tensor:
-        """[chunks, batch * heads, CHUNK, dim]"""
-        x = F.pad(x.float(), (0, 0, 0, 0, 0, -length % CHUNK)) if length % CHUNK else x.float()
-        return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
+        """[chunks, batch * heads, chunk, dim]"""
+        x = F.pad(x.float(), (0, 0, 0, 0, 0, -length % chunk)) if length % chunk else x.float()
+        return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
 
-    causal = torch.ones(CHUNK, CHUNK, device=q.device).tril()
-    document = None if cu_seqlens is None else _document_of(q, cu_seqlens)
+    causal = torch.ones(chunk, chunk, device=q.device).tril()
+    document = None if cu_seqlens is None else document_of(q, cu_seqlens)
     q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
     if document is None:
         g = g.cumsum(-2)
     else:
         # The last document also fills the last chunk.
-        document = torch.cat((document, document[:, -1:].expand(-1, -length % CHUNK)), dim=1)
-        document = document.unflatten(1, (-1, CHUNK, 1)).transpose(0, 1).repeat_interleave(heads, dim=1)
+        document = torch.cat((document, document[:, -1:].expand(-1, -length % chunk)), dim=1)
+        document = document.unflatten(1, (-1, chunk, 1)).transpose(0, 1).repeat_interleave(heads, dim=1)
         causal = causal * (document == document.mT)
         g = (g.mT * causal).sum(-1, keepdim=True)  # not even rounding comes from another document
     # Decays below e^-30 are nothing in fp32, and their products are denormals, which stall a CPU.
@@ -86,15 +90,20 @@ def gated_delta_rule(
     return out[:, :length].to(dtype), None
 
 
-def fla_refuses_gated_backward() -> bool:
-    """Whether fla refuses its gated backward kernel here.
+def fla_rule(fastest: bool) -> Callable[..., Any]:
+    """fla's gated delta rule. It takes FlashQLA's kernels where they are installed, but only if `fastest`.
 
-    On Hopper, Triton 3.4 to 3.7.0 miscompiles that kernel; fla then raises unless it has TileLang.
+    Otherwise its further back ends are off unless the environment asks for them, and Hopper with Triton 3.4
+    to 3.7.0 goes through KDA: those releases have miscompiled fla's backward pass for a decay by head.
     """
     from fla import utils
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
+    if fastest:
+        return chunk_gated_delta_rule
+    asked = [os.environ.setdefault(name, "0") != "0" for name in ("FLA_FLASH_QLA", "FLA_TILELANG")]
     miscompiles = utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
-    return miscompiles and find_spec("tilelang") is None
+    return gated_delta_rule_by_kda if miscompiles and not any(asked) else chunk_gated_delta_rule
 
 
 def gated_delta_rule_by_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
@@ -104,7 +113,7 @@ def gated_delta_rule_by_kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Te
     return chunk_kda(q, k, v, g[..., None].expand(k.shape).contiguous(), beta, **options)
 
 
-def _document_of(x: Tensor, cu_seqlens: Tensor) -> Tensor:
+def document_of(x: Tensor, cu_seqlens: Tensor) -> Tensor:
     """[batch, time]: a number for each token's document."""
     tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
     return torch.bucketize(tokens, cu_seqlens, right=True).view(x.shape[:2])

@@ -10,6 +10,7 @@ from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, get_cuda_rng_tracker
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from megatron_patches.compat.document_bounds import Documents, as_one_row, as_rows
@@ -98,8 +99,7 @@ class DeltaNet(GatedDeltaNet):
         if self.gdn_backend == "torch":
             self._rule: Any = delta_rule.gated_delta_rule
         elif self.gdn_backend == "fla":
-            by_kda = delta_rule.fla_refuses_gated_backward()
-            self._rule = delta_rule.gated_delta_rule_by_kda if by_kda else self.gated_delta_rule
+            self._rule = delta_rule.fla_rule(fastest=self.config.fused_kernels)
         else:
             return
         self.gated_delta_rule: Any = self._rule_within_documents
@@ -114,6 +114,8 @@ class DeltaNet(GatedDeltaNet):
     def pre_gated_delta_rule(
         self, qkvzba: Tensor, batch: int, seq_len: int, cp_size: int, cp_group: Any, cu_seqlens_q: Any = None
     ) -> Any:
+        # Megatron reads this weight without calling its module, which is what waits for an overlapped gather.
+        ensure_params_ready([self.conv1d.weight])
         if self._documents is not None:
             qkvzba, batch, seq_len = as_one_row(qkvzba)[:, None], 1, batch * seq_len
             cu_seqlens_q = self._documents.cu_seqlens

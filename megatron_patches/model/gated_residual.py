@@ -12,22 +12,40 @@ from megatron.core.transformer.residual_connection import ResidualConnection
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor, nn
 
-from megatron_patches.kernels import gated_residual
+from megatron_patches.kernels import backend, gated_residual
+from megatron_patches.kernels.gated_residual_cpu import CpuRead, CpuWrite
+from megatron_patches.kernels.gated_residual_triton import TritonRead, TritonWrite
 from megatron_patches.model.norm import norm_weight, replicated_parameter
 
 STREAMS = 4
 RANK_DIVISOR = 8
 
-_read, _write = jit_fuser(gated_residual.read), jit_fuser(gated_residual.write)
+_compiled_read, _compiled_write = jit_fuser(gated_residual.read), jit_fuser(gated_residual.write)
+
+
+def _read(streams_TSH: Tensor, norm: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
+    return *_compiled_read(streams_TSH, norm.view(STREAMS, -1), *rest), streams_TSH
+
+
+def _kernels(config: TransformerConfig, x: Tensor) -> tuple[Any, Any]:
+    """The read and the write, for a sublayer whose weights or output are like `x`."""
+    if config.fused_kernels and backend.uses_triton(x):
+        return TritonRead.apply, TritonWrite.apply
+    if x.is_cpu and config.params_dtype == torch.float32:
+        return CpuRead.apply, CpuWrite.apply
+    return _read, _compiled_write
 
 
 class StreamReader(nn.Module):
-    """Mixes [..., STREAMS * hidden] into [..., hidden]. Without `writes` it replaces a final norm."""
+    """Mixes [..., STREAMS * hidden] into [..., hidden]. Without `writes` it replaces a final norm.
+
+    With `writes` it also returns the streams and the gates, which the write takes.
+    """
 
     def __init__(self, config: TransformerConfig, writes: bool = False, **_: Any) -> None:
         super().__init__()
         width, rank = STREAMS * config.hidden_size, config.hidden_size // RANK_DIVISOR
-        self.eps = config.layernorm_epsilon
+        self.config = config
         self.norm_weight = norm_weight(config, width)
         self.down_weight = replicated_parameter(config, rank, width)
         self.up_weight = replicated_parameter(config, width, rank)
@@ -38,16 +56,11 @@ class StreamReader(nn.Module):
                 weight.data.copy_(config.init_method(torch.empty(weight.shape)))
 
     def forward(self, streams: Tensor) -> Any:
-        x, gates = _read(
-            _by_stream(streams),
-            self.norm_weight.view(STREAMS, -1),
-            self.down_weight,
-            self.up_weight,
-            self.write_weight,
-            self.eps,
-        )
+        read, _ = _kernels(self.config, self.down_weight)
+        weights = self.norm_weight, self.down_weight, self.up_weight, self.write_weight
+        x, gates, passed = read(_by_stream(streams), *weights, self.config.layernorm_epsilon)
         x = x.unflatten(0, streams.shape[:-1])
-        return x if gates is None else (x, gates)
+        return x if gates is None else (x, passed.view_as(streams), gates)
 
 
 class GatedConnection(ResidualConnection):
@@ -55,19 +68,21 @@ class GatedConnection(ResidualConnection):
 
     def __init__(self, config: TransformerConfig, operation: str) -> None:
         super().__init__(STREAMS * config.hidden_size, config.hidden_size, operation=operation)
+        self.config = config
         if operation == "read":
             self.reader = StreamReader(config, writes=True)
 
     def _eager_read(self, hidden_states: Tensor, *, fp32_residual_connection: bool, **_: Any) -> Any:
-        x, gates = self.reader(hidden_states)
-        return x, (hidden_states.float() if fp32_residual_connection else hidden_states, gates)
+        x, streams, gates = self.reader(hidden_states)
+        return x, (streams.float() if fp32_residual_connection else streams, gates)
 
     def _eager_write(
         self, branch: Any, state: Any, *, dropout_probability: float, training: bool, **_: Any
     ) -> Tensor:
         (output, bias), (streams, gates) = branch, state
         output = F.dropout(output if bias is None else output + bias, dropout_probability, training)
-        return _write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
+        _, write = _kernels(self.config, output)
+        return write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
 
 
 def _by_stream(streams: Tensor) -> Tensor:

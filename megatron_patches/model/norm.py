@@ -8,6 +8,9 @@ from megatron.core.jit import jit_fuser
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
+from megatron_patches.kernels import backend
+from megatron_patches.kernels.gated_norm_triton import GatedNorm, NormOptions
+
 
 def replicated_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
     """Zeros that every tensor-parallel rank holds; under sequence parallelism their gradients are summed."""
@@ -25,6 +28,10 @@ def norm_weight(config: TransformerConfig, size: int) -> nn.Parameter:
     return weight
 
 
+def norm_options(config: TransformerConfig) -> NormOptions:
+    return NormOptions(config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
+
+
 class RMSNorm(nn.Module):
     """Scales by `1 + weight` when the config asks for zero-centred norms."""
 
@@ -32,10 +39,14 @@ class RMSNorm(nn.Module):
         super().__init__()
         self.eps = eps
         self.zero_centered_gamma = config.layernorm_zero_centered_gamma
+        self.fused = getattr(config, "fused_kernels", False)  # Megatron's own models lack the setting
         self.weight = norm_weight(config, hidden_size)
         nn.init.constant_(self.weight, 0 if self.zero_centered_gamma else 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fused and backend.uses_triton(self.weight) and not torch.compiler.is_compiling():
+            options = NormOptions(self.eps, self.zero_centered_gamma)
+            return GatedNorm.apply(x.reshape(-1, 1, 1, x.shape[-1]), None, self.weight, options).view(x.shape)
         return _rms_norm(x, self.weight, self.zero_centered_gamma, self.eps)
 
 

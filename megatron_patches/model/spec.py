@@ -20,6 +20,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from megatron_patches.megatron_args import table
 from megatron_patches.model.attention import CausalAttention, DeltaNet, SigmoidDeltaNet
 from megatron_patches.model.experts import StackedExperts
+from megatron_patches.model.fused_attention import FusedAttention, FusedDeltaNet, FusedSigmoidDeltaNet
 from megatron_patches.model.gated_residual import GatedResidualLayer, GatedResidualMTPLayer, StreamReader
 from megatron_patches.model.moe import IndexMoELayer, IndexRouter
 
@@ -70,6 +71,8 @@ class LayerSpecs:
             out_norm=self.norm,
             out_proj=self.backend.row_parallel_linear(),
         )
+        if self.config.fused_kernels and FusedDeltaNet.fits(self.config):
+            return ModuleSpec(FusedSigmoidDeltaNet if self.gated else FusedDeltaNet, submodules=parts)
         return ModuleSpec(SigmoidDeltaNet if self.gated else DeltaNet, submodules=parts)
 
     def _attention(self) -> ModuleSpec:
@@ -83,7 +86,12 @@ class LayerSpecs:
             q_layernorm=qk_norm,
             k_layernorm=qk_norm,
         )
-        return ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=parts)
+        module = (
+            FusedAttention
+            if self.config.fused_kernels and FusedAttention.fits(self.config)
+            else SelfAttention
+        )
+        return ModuleSpec(module, params={"attn_mask_type": AttnMaskType.causal}, submodules=parts)
 
     def _dense(self) -> Any:
         parts = MLPSubmodules(

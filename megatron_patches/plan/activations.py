@@ -1,6 +1,7 @@
 """The bytes that a token leaves on a GPU for the backward pass. Every coefficient of the estimate is here.
 
-They describe the GPU kernels (fla, fused attention). benchmarks/memory.py compares them with a real run.
+They describe the GPU kernels (fla, fused attention). benchmarks/memory.py compares them with a real run,
+and tests/plan/test_budget.py with a trace.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from megatron_patches.kernels.loss import chunk_rows
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import element_bytes
-from megatron_patches.model.gated_residual import STREAMS
+from megatron_patches.model.fused_attention import FusedAttention
+from megatron_patches.model.gated_residual import RANK_DIVISOR, STREAMS
 from megatron_patches.plan.param_count import Layer, ParamCount
 
 # Saved tensors, in multiples of a width. An fp32 tensor in a bf16 run counts twice.
@@ -36,6 +38,18 @@ STOCK_ASSIGNMENT = 1
 EXCHANGED = 2
 #: Megatron's router, times the number of experts: scores and weights in fp32, and a mask.
 STOCK_ROUTER = 5
+
+# The same under `kernels: fused`: what is kept, and what the backward pass recomputes.
+#: The streams, and each one's share of the low-rank values.
+FUSED_READ = 1 + 1 / RANK_DIVISOR
+#: The projection; and the rule's query and key.
+FUSED_DELTA_QK = 1, 1
+#: Projection with gate, and output; and the rule's value, and the gated output.
+FUSED_DELTA_VALUE = 3, 2
+#: Projection with gate, and output; and the rotated query, and the gated output.
+FUSED_QUERY = 3, 2
+#: The projections of key and value; and the rotated key.
+FUSED_KEY = 2, 1
 
 #: While a layer runs backward, its gradients and scratch, as a share of what it saved.
 BACKWARD_SHARE = 0.7
@@ -71,7 +85,7 @@ class Activations:
     def layer(self, layer: Layer, recompute: bool = True) -> float:
         """The bytes that a layer keeps; without `recompute`, those during its backward pass."""
         skipped = self.recomputed if recompute else set()
-        mixer = self._delta_net(skipped) if layer.linear_attention else self._attention()
+        mixer = self._delta_net(skipped, recompute) if layer.linear_attention else self._attention(recompute)
         block = self._moe(skipped) if layer.count.routed else self._dense(skipped)
         return 2 * self.read() + self.unit * (mixer + block)
 
@@ -80,7 +94,7 @@ class Activations:
         hidden = self.unit * self.param_count.shape.hidden_size
         if not self.param_count.gated_residual:
             return 2 * hidden
-        return GATED_READ * self.residual() + 2 * hidden
+        return (FUSED_READ if self.param_count.fused else GATED_READ) * self.residual() + 2 * hidden
 
     def mtp_input(self) -> float:
         """The norms and the projection in front of an MTP module's layer."""
@@ -98,19 +112,32 @@ class Activations:
         rows = min(chunk_rows(int(self.tokens)), self.tokens)
         return rows * self.param_count.vocabulary * element_bytes(self.flags)
 
-    def _delta_net(self, skipped: set[str]) -> float:
+    def _delta_net(self, skipped: set[str], recompute: bool) -> float:
         shape, heads = self.param_count.shape, self.param_count.shape.linear_num_value_heads
         if "gdn" in skipped:
             return 0
+        keys = 2 * shape.linear_num_key_heads * shape.linear_key_head_dim
+        if self.param_count.fused:
+            # Context parallelism sends the gated output on, and that copy is kept.
+            value = _fused(FUSED_DELTA_VALUE, recompute) + (recompute and self.parallel.cp > 1)
+            return _fused(FUSED_DELTA_QK, recompute) * keys + heads * (
+                value * shape.linear_value_head_dim + DELTA_CHUNK
+            )
         return (
-            DELTA_QK * 2 * shape.linear_num_key_heads * shape.linear_key_head_dim
+            DELTA_QK * keys
             + (DELTA_VALUE - ("gdn_norm_out" in skipped)) * heads * shape.linear_value_head_dim
             + heads * (DELTA_REPEATED * shape.linear_key_head_dim + DELTA_CHUNK)
         )
 
-    def _attention(self) -> float:
-        shape = self.param_count.shape
-        heads = ATTENTION_QUERY * shape.num_attention_heads + ATTENTION_KEY * shape.num_query_groups
+    def _attention(self, recompute: bool) -> float:
+        shape, query, key = self.param_count.shape, ATTENTION_QUERY, ATTENTION_KEY
+        if (
+            self.param_count.fused
+            and FusedAttention.fits(shape)
+            and shape.num_query_groups >= self.parallel.tp
+        ):
+            query, key = _fused(FUSED_QUERY, recompute), _fused(FUSED_KEY, recompute)
+        heads = query * shape.num_attention_heads + key * shape.num_query_groups
         return float(shape.kv_channels * heads)
 
     def _dense(self, skipped: set[str]) -> float:
@@ -126,3 +153,7 @@ class Activations:
         width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
         shared = MLP * width + (shape.hidden_size if width else 0)
         return float(routed + shared + (STOCK_ROUTER * shape.num_moe_experts if stock else 0))
+
+
+def _fused(counts: tuple[int, int], recompute: bool) -> int:
+    return counts[0] if recompute else sum(counts)

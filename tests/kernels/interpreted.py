@@ -1,27 +1,40 @@
-"""Run by test_kernels.py in a process of its own: Triton picks its interpreter when it is imported."""
+"""Triton's interpreter for the kernels. As a program, it runs the checks of `cases.py` in it."""
 
+import functools
 import json
 import traceback
 
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
 
 from megatron_patches.kernels import backend
 from tests.kernels.cases import CHECKS
+from tests.support.interpreter import allow_numpy_2_4
 
-_patch_tensor = interpreter._patch_lang_tensor
-
-
-def _patch_tensor_for_numpy_2(tensor, scope):
-    """Triton 3.6 turns a loop bound into an int in a way that NumPy 2.4 removed."""
-    _patch_tensor(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+_interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
-def interpret():
-    """Send CPU tensors to the Triton kernels."""
-    interpreter._patch_lang_tensor = _patch_tensor_for_numpy_2
-    backend.uses_triton = lambda x: True
+def interpret(patch=setattr):
+    """Send CPU tensors to the Triton kernels, with or without TRITON_INTERPRET."""
+    allow_numpy_2_4()
+    patch(JITFunction, "run", _launch)
+    patch(
+        JITFunction,
+        "__call__",
+        lambda helper, *args, **kwargs: _interpreted(helper.fn).rewrite()(*args, **kwargs),
+    )
+    patch(backend, "uses_triton", lambda x: True)
+
+
+def _launch(kernel, *args, **kwargs):
+    """Triton would patch its language anew at each call of a helper, which takes most of the time."""
+    scope = interpreter._patch_lang(tl.sum.fn)
+    try:
+        return _interpreted(kernel.fn).run(*args, **kwargs)
+    finally:
+        scope.restore()
 
 
 if __name__ == "__main__":

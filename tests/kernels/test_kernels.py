@@ -115,12 +115,9 @@ def test_at_the_small_models_size_on_a_gpu():
 
 @pytest.mark.gpu
 def test_flas_delta_rule_on_a_gpu():
-    fla = pytest.importorskip("fla.ops.gated_delta_rule")
+    pytest.importorskip("fla")
     tune_quickly()
-    refused = delta_rule.fla_refuses_gated_backward()
-    check_delta_rule(
-        delta_rule.gated_delta_rule_by_kda if refused else fla.chunk_gated_delta_rule, 200, 128, **GPU
-    )
+    check_delta_rule(delta_rule.fla_rule(fastest=False), 200, 128, **GPU)
 
 
 @pytest.mark.gpu
