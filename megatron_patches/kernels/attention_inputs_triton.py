@@ -46,8 +46,8 @@ class AttentionInputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        mixed, angles = ctx.saved_tensors
-        grid, arguments = _arguments(mixed, *ctx.weights, angles, ctx.options)
+        (mixed, angles), (q_weight, k_weight) = ctx.saved_tensors, ctx.weights
+        grid, arguments = _arguments(mixed, q_weight, k_weight, angles, ctx.options)
         grads = tuple(map(backend.unit_stride, grads))
         d_mixed = mixed.new_empty(mixed.shape)
         partials = mixed.new_empty(grid[0] * grid[1], 2 * mixed.shape[4], dtype=torch.float32)
@@ -60,7 +60,8 @@ def _arguments(
     mixed: Tensor, q_weight: Tensor, k_weight: Tensor, angles: Tensor | None, options: NormOptions
 ) -> tuple[tuple[int, int], Any]:
     time, batch, groups, heads, dim = mixed.shape
-    width, rotated, strides = backend.padded(dim), 0, (0, 0)
+    width, rotated = backend.padded(dim), 0
+    strides: tuple[int, ...] = 0, 0
     if angles is not None:
         angles = backend.unit_stride(angles)
         rotated, strides = angles.shape[3], angles.expand(time, batch, 1, -1).stride()[:2]

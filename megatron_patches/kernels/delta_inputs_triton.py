@@ -55,13 +55,13 @@ class DeltaInputs(torch.autograd.Function):
 
     @staticmethod
     def fill(q: Tensor, k: Tensor, v: Tensor, *inputs: Any, gates: Any = (None, None)) -> None:
-        grid, arguments = _arguments(*inputs, overlap=False)
+        grid, arguments = _arguments(False, *inputs)
         _delta_inputs[grid](q, k, v, *gates, *arguments)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        projected, document = ctx.saved_tensors
-        grid, arguments = _arguments(projected, *ctx.weights, document, ctx.heads, overlap=True)
+        (projected, document), (conv, a_log, dt_bias) = ctx.saved_tensors, ctx.weights
+        grid, arguments = _arguments(True, projected, conv, a_log, dt_bias, document, ctx.heads)
         d_q, d_k, d_v, d_gate, d_beta, d_g = grads
         d_gate, d_projected = backend.unit_stride(d_gate), projected.new_empty(projected.shape)
         width = sum(weight.numel() for weight in ctx.weights)
@@ -74,13 +74,13 @@ class DeltaInputs(torch.autograd.Function):
 
 
 def _arguments(
+    overlap: bool,
     projected: Tensor,
     conv: Tensor,
     a_log: Tensor,
     dt_bias: Tensor,
     document: Tensor | None,
     heads: Heads,
-    overlap: bool,
 ) -> tuple[tuple[int, ...], Any]:
     """With `overlap`, a program's last steps serve only as the later neighbours of its own."""
     (time, batch, _), taps = projected.shape, conv.shape[2]

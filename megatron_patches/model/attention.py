@@ -102,7 +102,7 @@ class DeltaNet(GatedDeltaNet):
             self._rule = delta_rule.fla_rule(fastest=self.config.fused_kernels)
         else:
             return
-        self.gated_delta_rule: Any = self._rule_within_documents
+        self.gated_delta_rule: Any = self.rule_within_documents
 
     def forward_pre_attn_and_core_attn(
         self, *args: Any, packed_seq_params: PackedSeqParams | None = None, **kwargs: Any
@@ -121,7 +121,7 @@ class DeltaNet(GatedDeltaNet):
             cu_seqlens_q = self._documents.cu_seqlens
         return super().pre_gated_delta_rule(qkvzba, batch, seq_len, cp_size, cp_group, cu_seqlens_q)
 
-    def _rule_within_documents(self, **inputs: Any) -> Any:
+    def rule_within_documents(self, **inputs: Any) -> Any:
         if self._documents is None:
             return self._rule(**inputs)
         inputs["cu_seqlens"] = self._documents.cu_seqlens

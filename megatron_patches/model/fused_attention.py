@@ -130,8 +130,8 @@ class FusedDeltaNet(_Recomputes, DeltaNet):
             q, k, v, beta, g = (x.flatten(0, 1)[None] for x in (q, k, v, beta, g))
         return q, k, v, gate, beta, g
 
-    def _rule_within_documents(self, **inputs: Any) -> Any:
-        out, state = super()._rule_within_documents(**inputs)
+    def rule_within_documents(self, **inputs: Any) -> Any:
+        out, state = super().rule_within_documents(**inputs)
         self._free_until_gradient_of(out)
         return out, state
 

@@ -24,7 +24,8 @@ _compiled_read, _compiled_write = jit_fuser(gated_residual.read), jit_fuser(gate
 
 
 def _read(streams_TSH: Tensor, norm: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    return *_compiled_read(streams_TSH, norm.view(STREAMS, -1), *rest), streams_TSH
+    x_TH, gates_TS = _compiled_read(streams_TSH, norm.view(STREAMS, -1), *rest)
+    return x_TH, gates_TS, streams_TSH
 
 
 def _kernels(config: TransformerConfig, x: Tensor) -> tuple[Any, Any]:

@@ -34,8 +34,8 @@ ATTENTION_KEY = 4
 MLP = 3
 #: An assignment in Megatron's dispatcher, times hidden: the experts' input.
 STOCK_ASSIGNMENT = 1
-#: An assignment in ours, with expert parallelism: the rows received and those returned.
-EXCHANGED = 2
+#: An assignment in ours, with expert parallelism: the rows received.
+EXCHANGED = 1
 #: Megatron's router, times the number of experts: scores and weights in fp32, and a mask.
 STOCK_ROUTER = 5
 
@@ -50,6 +50,8 @@ FUSED_DELTA_VALUE = 3, 2
 FUSED_QUERY = 3, 2
 #: The projections of key and value; and the rotated key.
 FUSED_KEY = 2, 1
+#: An expert: fc1's output.
+FUSED_EXPERT = 2
 
 #: While a layer runs backward, its gradients and scratch, as a share of what it saved.
 BACKWARD_SHARE = 0.7
@@ -104,13 +106,16 @@ class Activations:
         """The fused loss keeps no logits, but the gradients of its input and, in fp32, of its weight."""
         if "loss" in self.stock:
             return self.read() + STOCK_LOGIT_KEPT * self.tokens * self.param_count.vocabulary
-        return self.read() + 4 * self.param_count.shape.hidden_size * self.param_count.vocabulary
+        # With tensor parallelism, a rank has all the tokens and its slice of the vocabulary.
+        hidden, tp = self.param_count.shape.hidden_size, self.parallel.tp
+        return self.read() + hidden * (4 * self.param_count.vocabulary / tp + self.unit * (tp - 1))
 
     def head_scratch(self) -> float:
         if "loss" in self.stock:
             return STOCK_LOGIT_SCRATCH * self.tokens * self.param_count.vocabulary
-        rows = min(chunk_rows(int(self.tokens)), self.tokens)
-        return rows * self.param_count.vocabulary * element_bytes(self.flags)
+        tokens = self.tokens * self.parallel.tp
+        rows = min(chunk_rows(int(tokens)), tokens)
+        return rows * self.param_count.vocabulary / self.parallel.tp * element_bytes(self.flags)
 
     def _delta_net(self, skipped: set[str], recompute: bool) -> float:
         shape, heads = self.param_count.shape, self.param_count.shape.linear_num_value_heads
@@ -149,9 +154,11 @@ class Activations:
             return 0
         stock = "dispatcher" in self.stock
         rows = STOCK_ASSIGNMENT * self.parallel.etp if stock else EXCHANGED * (self.parallel.ep > 1)
-        routed = shape.moe_router_topk * (MLP * shape.moe_ffn_hidden_size + rows * shape.hidden_size)
+        expert = FUSED_EXPERT if self.param_count.fused and not stock else MLP
+        routed = shape.moe_router_topk * (expert * shape.moe_ffn_hidden_size + rows * shape.hidden_size)
         width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
-        shared = MLP * width + (shape.hidden_size if width else 0)
+        is_ours = not stock and shape.moe_shared_expert_gate and self.parallel.tp == 1
+        shared = expert * width if is_ours else MLP * width + (shape.hidden_size if width else 0)
         return float(routed + shared + (STOCK_ROUTER * shape.num_moe_experts if stock else 0))
 
 

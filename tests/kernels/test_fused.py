@@ -133,17 +133,17 @@ class Gradients:
         self.interpreted = interpreted
 
     def on_setup_start(self, context):
-        from triton.runtime.jit import JITFunction
+        from triton.runtime.jit import KernelInterface
 
         if self.interpreted:
             interpret()
-        self.result, run = {"kernels": set()}, JITFunction.run
+        self.result, on_grid = {"kernels": set()}, KernelInterface.__getitem__
 
-        def noting(kernel, *args, **kwargs):
-            self.result["kernels"].add(kernel.__name__)
-            return run(kernel, *args, **kwargs)
+        def noting(kernel, grid):
+            self.result["kernels"].add(getattr(kernel, "__name__", None))
+            return on_grid(kernel, grid)
 
-        JITFunction.run = noting
+        KernelInterface.__getitem__ = noting
 
     def on_train_start(self, context):
         """Norm weights start at zero, which would hide a kernel that ignores them."""
