@@ -36,7 +36,8 @@ def estimate(overrides):
     from megatron_patches.plan.activations import Activations
 
     sizes, layers = Activations(plan.param_count, plan.flags), plan.param_count.layers
-    return sum(map(sizes.layer, layers)) + sizes.layer(layers[-1]) + 2 * sizes.read()  # with MTP
+    # With MTP's layer and the two final reads. The trace has the streams that enter both under "other".
+    return sum(map(sizes.layer, [*layers, layers[-1]])) + 2 * sizes.read() - 2 * sizes.residual()
 
 
 @pytest.mark.parametrize("kernels", ["fused", pytest.param("auto", marks=pytest.mark.matrix)])
@@ -46,5 +47,5 @@ def test_the_estimate_agrees_with_the_trace(kernels):
     traced = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     layers = ("gated residual", "Gated DeltaNet", "attention", "MoE layer", "shared expert")
     saved = sum(traced["parts"].get(part, {}).get("saved", 0) for part in layers)
-    assert on_ranks(estimate, overrides).ok().results[0] == pytest.approx(saved, rel=0.06)
+    assert on_ranks(estimate, overrides).ok().results[0] == pytest.approx(saved, rel=0.03)
     assert traced["breaks"] == {}
