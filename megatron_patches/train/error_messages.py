@@ -15,9 +15,10 @@ RESUME = "The same command resumes from the last checkpoint."
 _NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _NOT_FINITE = re.compile(r"Unexpected result .*message='found (NaN|Inf) in local (forward loss|grad)")
 
-#: What CUDA and NCCL report, although the job is at fault.
+#: What CUDA and NCCL report, although the job is at fault. torch ends every CUDA error with advice on
+#: "device-side assertions".
 _OWN_FAULT = re.compile(
-    r"out of memory|ALLOC_FAILED|device-side assert|no kernel image|ncclInvalid(Usage|Argument)"
+    r"out of memory|ALLOC_FAILED|device-side assert triggered|no kernel image|ncclInvalid(Usage|Argument)"
     r"|CUDA error: invalid (configuration )?argument|CUBLAS_STATUS_(NOT_SUPPORTED|INVALID_VALUE)"
 )
 _BAD_NODE = re.compile(

@@ -154,11 +154,21 @@ def caused_by(error, cause):
     return error
 
 
+def cuda_error(what):
+    """With all that torch's c10/cuda/CUDAException.cpp adds."""
+    return RuntimeError(
+        f"CUDA error: {what}\nCUDA kernel errors might be asynchronously reported at some other API call, so "
+        "the stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+        "Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
+    )
+
+
 @pytest.mark.parametrize(
     ("error", "kind"),
     [
-        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "node"),
-        (RuntimeError("CUDA error: unspecified launch failure"), "node"),
+        (cuda_error("uncorrectable ECC error encountered"), "node"),
+        (cuda_error("unspecified launch failure"), "node"),
+        (cuda_error("CUDA-capable device(s) is/are busy or unavailable"), "node"),
         (RuntimeError("DataLoader worker (pid 12) is killed by signal: Killed. "), "node"),
         (UserError("GPUs are expected (NCCL), but torch finds no usable GPU."), "node"),
         (caused_by(UserError("Megatron refuses"), RuntimeError("CUDA driver initialization failed")), "node"),
@@ -171,7 +181,7 @@ def caused_by(error, cause):
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "permanent"),
         (dist.DistBackendError("ncclUnhandledCudaError\nCuda failure 2 'out of memory'"), "permanent"),
         (dist.DistBackendError("NCCL error\nncclInvalidUsage\nDuplicate GPU detected"), "permanent"),
-        (RuntimeError("CUDA error: device-side assert triggered"), "permanent"),
+        (cuda_error("device-side assert triggered"), "permanent"),
         (caused_by(RuntimeError("reset by peer"), OSError(28, os.strerror(errno.ENOSPC))), "permanent"),
         (NotFinite("loss", "NaN", 4), "permanent"),
         (UserError("runs/a is in use by another job."), "permanent"),
