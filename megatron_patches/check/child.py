@@ -41,7 +41,10 @@ class Ending(NamedTuple):
 
 
 class Child:
-    """A fork of this process. It reports through files in memory, so reading from it never blocks."""
+    """A fork of this process. It reports through files in memory, so reading from it never blocks.
+
+    It can use CUDA only if this process never has. Importing Megatron counts, as does asking for a GPU.
+    """
 
     def __init__(self, work: Work[Any], environment: dict[str, str]) -> None:
         self._log, self._notes, self._stack, self._result = (

@@ -10,7 +10,7 @@ from megatron_patches.check import scratch
 from megatron_patches.check.lines import OK, Line, duration, figure, name_ranks, size, verdict
 from megatron_patches.check.real_model import WARM_STEPS, Record
 from megatron_patches.check.survey import Survey
-from megatron_patches.checkpoint import find, verify
+from megatron_patches.checkpoint import find
 from megatron_patches.metrics.throughput import peak_tflops, throughput
 from megatron_patches.runs.folder import CHECKPOINTS
 
@@ -48,7 +48,7 @@ def speed(records: Sequence[Record], gpu: str | None) -> Line:
 def save(records: Sequence[Record], survey: Survey, job: Path) -> Line:
     """Also whether the run's checkpoints will fit on its disk."""
     checkpoint = find.at_step(job / CHECKPOINTS, records[-1].saved_step)
-    if reason := verify.quick_damage(checkpoint):
+    if reason := records[-1].damage:
         return verdict("save", [f"the checkpoint is not whole: {reason}"], "")
     written = sum(file.stat().st_size for file in checkpoint.rglob("*") if file.is_file())
     disk = scratch.nearest_folder(survey.run)

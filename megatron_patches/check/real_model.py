@@ -1,15 +1,19 @@
 """The real model's two jobs. One steps, saves and steps on; the other resumes, and repeats those steps."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from megatron_patches.check.lines import Line, duration, listed, name_ranks, verdict
 from megatron_patches.check.survey import Survey
+from megatron_patches.checkpoint import find, verify
 from megatron_patches.config import Config
+from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.train.launch import train
 
 #: Counted from where the first job starts. The first step compiles, and the second starts the overlaps.
@@ -43,6 +47,8 @@ class Record:
     #: The step that is saved, and the state after it: for each part, the norms of its tensors.
     saved_step: int = 0
     state: dict[str, list[float]] = field(default_factory=dict)
+    #: On the last rank: why the checkpoint of that step is not whole.
+    damage: str | None = None
     #: Whether a checkpoint holds the state exactly.
     is_exact: bool = True
     #: For each row of the counts, how often a token passes that router; and whether the data can have pads.
@@ -69,6 +75,11 @@ def run_job(config: Config, resumes: bool, tell: Callable[[str], None]) -> Recor
         return [RunProbe(tell, record, resumes)]
 
     train(config, callbacks)
+    if not resumes and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
+        # Not in the parent: reading an index imports Megatron, and no fork could use CUDA after that.
+        record.damage = verify.quick_damage(
+            find.at_step(Path(config.run.dir, CHECKPOINTS), record.saved_step)
+        )
     return record
 
 

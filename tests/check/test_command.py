@@ -13,6 +13,8 @@ import pytest
 
 from megatron_patches.check.fast_path import write_tokens
 from megatron_patches.check.stages import LINES
+from megatron_patches.checkpoint import verify
+from megatron_patches.errors import UserError
 from megatron_patches.locks import lock
 from tests.check import faults
 from tests.check.support import Table, check, start
@@ -32,11 +34,24 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in folder.rglob("*")}
 
 
+def keep_megatron_out_of_the_parent(rank):
+    """Outside the fork server, reading a checkpoint's index would import it."""
+    parent, read = os.getpid(), verify.read_index
+
+    def read_index(checkpoint):
+        if os.getpid() == parent:
+            raise UserError("The parent has read an index.")
+        return read(checkpoint)
+
+    verify.read_index = read_index
+
+
 def test_healthy_ranks_pass_and_leave_nothing(tmp_path):
     run = tmp_path / "runs" / "new"
     outputs = ("wandb.project=moe", *flags(f"tensorboard_dir={run}/board", f"data_cache_path={run}/cache"))
     length = flags("train_iters=1001", "save_interval=100", "save_retain_interval=500", "eval_interval=250")
-    table = check(run, EP, *OVERLAPS, *outputs, *length, ranks=2, env={"WANDB_DIR": str(tmp_path)}).passes()
+    options = {"ranks": 2, "env": {"WANDB_DIR": str(tmp_path)}, "plant": keep_megatron_out_of_the_parent}
+    table = check(run, EP, *OVERLAPS, *outputs, *length, **options).passes()
     assert tuple(table.status) == LINES and table.having("ok") == set(LINES)
     table.says("links", "expert-parallel").says("counts", "3 routers counts 128 tokens x top-3")
     table.says("speed", "no MFU: the peak of a CPU is not known").says("resume", "steps 6-7 repeat exactly")
@@ -160,3 +175,18 @@ def test_two_nodes_under_torchrun(tmp_path):
     table = Table(Outcome([node.returncode for node in nodes], output, [])).passes()
     table.says("config", "2 nodes").says("links", "between all nodes")
     assert len(re.findall("^versions", output, re.MULTILINE)) == 1 and not list(tmp_path.iterdir())
+
+
+_WITHOUT_CUDA_IN_THE_PARENT = """import os, sys, torch
+parent, ask = os.getpid(), torch.cuda.is_available
+torch.cuda.is_available = lambda: sys.exit("The parent asks for a GPU.") if os.getpid() == parent else ask()
+from megatron_patches.check.command import check
+sys.exit(check(sys.argv[1], sys.argv[2:], 900, None) or "megatron.core" in sys.modules)"""
+
+
+@pytest.mark.matrix
+def test_the_process_that_forks_the_stages_never_touches_cuda(tmp_path):
+    """torch's `is_available` starts the driver, after which CUDA fails in every fork."""
+    command = [sys.executable, "-c", _WITHOUT_CUDA_IN_THE_PARENT, NANO, f"run.dir={tmp_path}/run"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    Table(Outcome([done.returncode], done.stdout + done.stderr, [])).passes()
