@@ -9,6 +9,8 @@ Usage: submit.sh [OPTIONS] CONFIG [KEY=VALUE]...
 CONFIG is a YAML file, a preset, or a run's folder or its config.yaml, which goes on in that folder.
 
   --check              run `idbal check` once on these nodes, and not the training
+  --timeout SECONDS    with --check: how long one step, save or load may take (default: 300)
+  --scratch FOLDER     with --check: where it saves for a while (default: beside --out)
   --nodes N            default: 1
   --gpus-per-node N    default: 8; with 0, one CPU rank a node
   --time LIMIT         of one job, as for sbatch (default: 4:00:00, or 20 with --check)
@@ -40,7 +42,7 @@ require_number() {
 
 scripts=$(dirname "$(dirname "$(readlink -f "$0")")")
 nodes=1 gpus=8 time="" save_seconds=600 group="" out="" container="" dry_run=""
-plans=yes runs_check="" shares_nodes=""
+plans=yes runs_check="" timeout="" scratch="" shares_nodes=""
 balancers=() seeds=() mounts=() variables="" extra=() words=()
 while (($#)); do
     [[ $1 == --*=* ]] && set -- "${1%%=*}" "${1#*=}" "${@:2}"
@@ -61,6 +63,8 @@ while (($#)); do
         --env) variables+=${variables:+,}${2-} ;;
         --share-nodes) shares_nodes=yes taken=1 ;;
         --check) runs_check=yes taken=1 ;;
+        --timeout) timeout=${2-} ;;
+        --scratch) scratch=${2-} ;;
         --no-check) plans="" taken=1 ;;
         --dry-run) dry_run=yes taken=1 ;;
         -*) fail "unknown option $1. Pass one of sbatch's as --sbatch=OPTION, or see --help." ;;
@@ -76,6 +80,8 @@ config=${words[0]} overrides=("${words[@]:1}")
 require_number --nodes "$nodes" 1
 require_number --gpus-per-node "$gpus" 0
 require_number --save-seconds "$save_seconds" 1
+[[ $runs_check || -z $timeout$scratch ]] || fail "--timeout and --scratch need --check. A job's limit is --time."
+[[ -z $timeout ]] || require_number --timeout "$timeout" 1
 for seed in "${seeds[@]}"; do require_number --seeds "$seed" 1; done
 for balancer in "${balancers[@]}"; do
     [[ $balancer =~ ^[[:alnum:]_-]+$ ]] || fail "--balancers takes names such as id,sign, got '$balancer'."
@@ -104,6 +110,9 @@ if [[ -z $runs_check ]] && ((${minutes:-0} && ${minutes:-0} * 60 < save_seconds 
 fi
 
 absolute() { realpath -ms -- "${1/#\~\//$HOME/}"; }
+
+[[ -z $scratch ]] || scratch=$(absolute "$scratch")
+[[ -z $scratch || -z $plans || -d $scratch ]] || fail "--scratch $scratch is not a folder."
 
 # As for `idbal train`, a file or a preset of the same name goes before a run's folder.
 folder=$(absolute "$config") own_run=""
@@ -142,7 +151,7 @@ if [[ $container ]]; then
         until [[ -d $written ]]; do written=$(dirname -- "$written"); done
         [[ $written != / ]] || fail "the check writes beside $out. Make that folder's parent, or change --out."
     fi
-    for path in "$PWD" "$written" "$scripts" ${own_run:+"$own_run"}; do
+    for path in "$PWD" "$written" "$scripts" ${own_run:+"$own_run"} ${scratch:+"$scratch"}; do
         [[ $path != *[,:]* ]] || fail "Pyxis cannot mount a path with a comma or a colon: $path"
         IDBAL_MOUNTS+=${IDBAL_MOUNTS:+,}$path:$path
     done
@@ -192,7 +201,7 @@ submit() {
         command+=(--job-name="$title" --output="${run//%/%%}/slurm-%j.out" "${extra[@]}")
     fi
     command+=("$scripts/slurm/train.sbatch" ${runs_check:+--check} "$scripts/torchrun.sh" "$ranks" "$run")
-    command+=("$config" "${settings[@]}")
+    command+=("$config" ${timeout:+"--timeout=$timeout"} ${scratch:+"--scratch=$scratch"} "${settings[@]}")
     if [[ $dry_run ]]; then
         echo "${command[*]@Q}"
         return

@@ -141,6 +141,13 @@ def test_a_node_that_fails_again_is_left_out(submit, plot, nodes, excluded):
     assert [call[-1] for call in calls if call[0] == "update"] == excluded
 
 
+def test_a_check_gets_its_options(submit, tmp_path):
+    options = ("--timeout", "900", "--scratch", "bin")
+    (srun,) = submit("--check", *options, "--container=idbal:1", "tiny").calls["srun"]
+    assert srun[srun.index("check") :][:4] == ["check", "tiny", "--timeout=900", f"--scratch={tmp_path}/bin"]
+    assert any(word.startswith("--container-mounts") and f",{tmp_path}/bin:" in word for word in srun)
+
+
 def test_a_check_has_the_runs_nodes_and_image_and_leaves_its_folder_alone(submit, tmp_path):
     done = submit("--check", "--nodes=2", "--container=idbal:1", "tiny", "balancer=sign")
     (sbatch,), (srun,) = done.calls["sbatch"], done.calls["srun"]
@@ -230,6 +237,8 @@ def test_a_dry_run_prints_a_command_that_does_the_same(submit, tmp_path):
         (["--container", "image", "--mount", "gone:/data", "tiny"], "gone does not exist"),
         (["--container", "image", "--mount", "bin:data", "tiny"], "needs an absolute path"),
         (["--container", "image", "--env", "A=1", "tiny"], "takes a variable's name"),
+        (["--timeout", "900", "tiny"], "need --check"),
+        (["--check", "--scratch", "gone", "tiny"], "gone is not a folder"),
         (["tiny", "--out"], "--out needs a value"),
     ],
 )
