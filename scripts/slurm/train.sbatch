@@ -145,7 +145,7 @@ elif ((status)); then
     exit "$status"
 fi
 
-rm -rf -- "$notes"
+rm -rf -- "$notes" || true # NFS keeps a file that a node has yet to close
 if [[ -e $run/finished ]]; then
     rm -f -- "${notes%/*}/progress"
     rmdir --ignore-fail-on-non-empty -- "${notes%/*}"

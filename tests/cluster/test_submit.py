@@ -122,6 +122,12 @@ def test_a_job_requeues_only_while_it_gets_on_and_steps_remain(submit, tmp_path,
     assert done.calls["scontrol"].count(["requeue", "12345"]) == len(statuses) - 1
 
 
+def test_notes_that_cannot_be_removed_do_not_end_the_run(submit, tmp_path):
+    program(tmp_path / "bin/rm", '#!/bin/sh\n[ "$1" != -rf ] && exec /bin/rm "$@"')
+    submit("tiny", plot="save finish")
+    assert "Finished at step 2" in (tmp_path / "job.log").read_text()
+
+
 def test_the_log_gives_the_true_cause(submit, tmp_path):
     submit("tiny", plot="fault fail")
     log = (tmp_path / "job.log").read_text()
