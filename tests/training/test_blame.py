@@ -1,13 +1,13 @@
 """Who is blamed for a stall, whether an error would recur, and the hub with 1,024 ranks."""
 
 import errno
+import importlib.util
 import json
 import os
 import random
 import re
 import resource
 import socket
-import sysconfig
 import threading
 from pathlib import Path
 
@@ -97,7 +97,10 @@ def test_how_long_slow_work_may_take(state, second):
 
 @pytest.mark.parametrize(("file", "function"), list(activity.SLOW_CALLS))
 def test_the_slow_calls_exist(file, function):
-    assert f"def {function}(" in Path(sysconfig.get_path("purelib"), file).read_text()
+    package, _, rest = file.partition("/")
+    folders = importlib.util.find_spec(package).submodule_search_locations
+    (source,) = (path for folder in folders if (path := Path(folder, rest)).exists())
+    assert f"def {function}(" in source.read_text()
 
 
 def _see_an_unfinished_collective(folder):

@@ -132,6 +132,25 @@ def test_slow_work_is_no_stall(tmp_path, places):
     train(tmp_path, *flags, probe=SlowWork(outlast_the_patience, *places), ranks=2, env=SOON).ok()
 
 
+class SlowSkip(SlowWork):
+    def on_train_start(self, context):
+        from megatron.core.rerun_state_machine import get_rerun_state_machine
+
+        machine = get_rerun_state_machine()
+        should_run = machine.should_run_forward_backward
+
+        def before_reading(loaders):
+            self._reach(f"step {context.train_state.iteration + 1}")
+            return should_run(loaders)
+
+        machine.should_run_forward_backward = before_reading
+
+
+def test_reading_past_skipped_steps_is_no_stall(tmp_path):
+    probe = SlowSkip(outlast_the_patience, "step 3")
+    train(tmp_path, "megatron.iterations_to_skip=3", probe=probe, ranks=2, env=SOON).ok()
+
+
 def test_a_stall_in_a_save_is_named_by_the_collective_timeout(tmp_path):
     flag = f"megatron.distributed_timeout_seconds_after_init={PATIENCE + 5}"
     outcome = start(tmp_path, flag, probe=SlowWork(sleep_for_ever, "save"), ranks=2).wait(kill_others=False)

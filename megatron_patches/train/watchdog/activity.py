@@ -22,7 +22,7 @@ SLOW_CALLS = {
     ("megatron/training/training.py", "save_checkpoint_and_time"): "saving",
     ("megatron/training/async_utils.py", "maybe_finalize_async_save"): "saving",
     ("megatron/training/training.py", "evaluate_and_print_results"): "validating",
-    ("megatron/training/training.py", "dummy_train_step"): "skipping steps",
+    ("megatron_patches/compat/skipping.py", "skip"): "skipping steps",
     ("torch/_dynamo/convert_frame.py", "_compile"): "compiling",
     ("torch/_inductor/compile_fx.py", "compile_fx_inner"): "compiling",
     ("triton/compiler/compiler.py", "compile"): "compiling",
