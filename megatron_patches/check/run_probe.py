@@ -50,7 +50,7 @@ class RunProbe(Probe):
             None if self.resumes else self._last_step,
             None,
         )
-        batches = validation.eval_iters or 0  # a list, with several validation sets
+        batches: Any = validation.eval_iters or 0  # a list, with several validation sets
         is_list = isinstance(batches, list)
         self._validation_batches = sum(batches) if is_list else batches
         cut = [min(count, VALIDATION_BATCHES) for count in (batches if is_list else [batches])]
@@ -136,7 +136,7 @@ class RunProbe(Probe):
     def _bias_hashes(self) -> dict[int, str]:
         """Read from the routers themselves, in one copy to the host."""
         biased = [counter for counter in self._balancing.counters if counter.router.expert_bias is not None]
-        biases = (
+        biases: Any = (
             torch.stack([counter.router.expert_bias for counter in biased]).cpu().numpy() if biased else []
         )
         return {
