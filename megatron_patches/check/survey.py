@@ -12,14 +12,8 @@ from megatron_patches.config.reader import canonical
 from megatron_patches.config.schema import WandbSettings
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import choose_hardware
+from megatron_patches.megatron_args.table import OUTPUT_FLAGS
 from megatron_patches.train.adapt import adapt_megatron
-
-#: Flags that name where Megatron writes. The check's jobs write into their own folders instead.
-_OUTPUTS = (
-    *("tensorboard_dir", "config_logger_dir", "memory_snapshot_path", "moe_routing_trace_path"),
-    *("flight_recorder_dump_path", "logits_save_directory", "result_rejected_tracker_filename"),
-    *("triton_autotune_record_path", "dump_param_to_param_group_map", "ckpt_pg_tensors_cache_path"),
-)
 
 
 @dataclass
@@ -87,7 +81,7 @@ def survey(config: Config, tell: Callable[[str], None]) -> tuple[Survey, dict[st
 
 def in_scratch(config: Config, flags: dict[str, Any], folder: Path) -> Config:
     """`config` with other flags, as a run that writes only into `folder` and records every step's loads."""
-    moved = {name: str(folder / name) for name in _OUTPUTS if isinstance(flags.get(name), str)}
+    moved = {name: str(folder / name) for name in OUTPUT_FLAGS if isinstance(flags.get(name), str)}
     run = replace(config.run, loads_every=1)
     config = replace(config, megatron=flags | moved, run=run, wandb=WandbSettings(), max_epochs=None)
     return config.in_folder(folder)

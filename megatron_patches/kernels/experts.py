@@ -86,7 +86,8 @@ class _Experts(torch.autograd.Function):
             arriving = routing.dispatch(x_TH, weights_TK)
             plan: Plan = _plan(routing.received_assignments(), x_TH, fused)
             shared_TH = activation @ shared.fc2.T if shared else None
-            rows, saved = plan.forward(*arriving(), fc1, fc2)
+            rows, row_weights = arriving()
+            rows, saved = plan.forward(rows, row_weights, fc1, fc2)
             out = routing.combine(rows)(shared_TH)[0]
         else:
             plan = _plan(routing, x_TH, fused)

@@ -46,7 +46,7 @@ class ScriptLog(RunLog):
             super().__init__(config, settings, {"ranks": ranks})
         except UserError as error:  # its advice is for `idbal train`
             cause, advice, _ = str(error).partition("Choose another run.dir.")
-            raise UserError(cause + advice.replace("run.dir", "run_dir")) from None
+            raise UserError((cause + advice).replace("run.dir", "run_dir")) from None
         self._controller, self._shares_wandb = controller, shares_wandb
         self._states = self.folder.path / STATES
         self._own_wandb: Any = None

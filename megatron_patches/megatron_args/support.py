@@ -38,6 +38,11 @@ def refuse_flags(architecture: str, user: Flags, has_transformer_engine: bool) -
         raise UserError("megatron.perform_initialization=false needs megatron.load or pretrained_checkpoint.")
     if not uses_it and (setting := _only_in_te_layers(architecture, user)):
         raise UserError(f"{setting} needs Transformer Engine, which this job does not use.")
+    if architecture == "qwen3.8-next" and user.get("gdn_gated_output_norm_fusion"):
+        raise UserError(
+            "megatron.gdn_gated_output_norm_fusion is for a SiLU gate, and qwen3.8-next has a sigmoid. "
+            "Set megatron.gdn_gated_output_norm_fusion=null."
+        )
     is_flat = user.get("use_distributed_optimizer") and not user.get("dist_ckpt_optim_fully_reshardable")
     if user.get("mla_down_proj_fusion") and not (is_flat or user.get("no_save_optim")):
         raise UserError(

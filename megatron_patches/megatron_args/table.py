@@ -8,6 +8,13 @@ from typing import Any
 
 import yaml
 
+#: Flags that name a place where Megatron writes.
+OUTPUT_FLAGS = (
+    *("tensorboard_dir", "config_logger_dir", "memory_snapshot_path", "moe_routing_trace_path"),
+    *("flight_recorder_dump_path", "logits_save_directory", "result_rejected_tracker_filename"),
+    *("triton_autotune_record_path", "dump_param_to_param_group_map", "ckpt_pg_tensors_cache_path"),
+)
+
 
 @dataclass(frozen=True)
 class Entry:

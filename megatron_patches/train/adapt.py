@@ -2,7 +2,7 @@
 
 import sys
 
-from megatron_patches.compat import adam, latent, no_gpu, no_te, te_weights, upstream
+from megatron_patches.compat import adam, allocator, latent, no_gpu, no_te, te_weights, upstream
 from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.hardware import Hardware
 
@@ -16,6 +16,7 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     require_supported_megatron()
     if not hardware.gpu:
         no_gpu.run_without_gpu(device)
+        allocator.keep_freed_memory()
     from megatron_patches.model.linear import NormLinearWeights, ReplicatedLinear
     from megatron_patches.model.norm import RMSNorm
 

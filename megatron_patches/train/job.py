@@ -44,11 +44,6 @@ from megatron_patches.train import splits
 from megatron_patches.train.epochs import check_epochs
 
 NO_DATA = "No data is set. Run `idbal prepare`, then add data=FOLDER."
-#: Flags that name where Megatron writes.
-_OUTPUT_FLAGS = (
-    *("tensorboard_dir", "data_cache_path", "config_logger_dir", "memory_snapshot_path"),
-    *("moe_routing_trace_path", "flight_recorder_dump_path", "logits_save_directory"),
-)
 
 
 @dataclass
@@ -173,7 +168,7 @@ def _prepare_skipped_steps(args: Namespace) -> None:
 
 
 def _refuse_writing_into_other_runs(config: Config, user: Flags) -> None:
-    for name in filter(user.get, _OUTPUT_FLAGS):
+    for name in filter(user.get, (*table.OUTPUT_FLAGS, "data_cache_path")):
         run = run_around(Path(user[name]).expanduser() / "file")
         if run and run != Path(config.run.dir).resolve():
             raise UserError(

@@ -156,7 +156,10 @@ def test_a_refusal_leaves_the_model_and_the_optimizer_as_they_were(tmp_path):
     with pytest.raises(UserError, match=r"balancer: id -> sign[\s\S]*another run_dir.$"):
         attach(model, optimizer, "sign", tmp_path)
     assert snapshot() == before
-    attach(model, optimizer, "sign", tmp_path / "second")
+    with pytest.raises(UserError, match=r"inside the run folder.*run_dir="):
+        attach(model, optimizer, "sign", tmp_path / "second")
+    assert snapshot() == before
+    attach(model, optimizer, "sign", f"{tmp_path}-2")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,6 @@ REFUSED = [
     ((MASKING, "megatron.attention_cp_layout=contiguous"), "attention_cp_layout=contiguous"),
     ((MASKING, "megatron.gdn_kernel_backend=transformer_engine"), "gdn_kernel_backend"),
     ((MASKING, "megatron.apply_rope_fusion=true"), "apply_rope_fusion"),
-    ((MASKING, "architecture=megatron"), "experimental_attention_variant"),
     (("megatron.reset_attention_mask=true", *STOCK, *FUSED_SOFTMAX), "softmax_fusion"),
     (("megatron.reset_position_ids=true", "megatron.position_embedding_type=none"), "embedding_type=none"),
     ((f"megatron.null_tokenizer_pad_id={EOD}",), "also the token that ends documents"),
@@ -75,3 +74,11 @@ def test_what_would_leak_or_be_ignored_is_refused_by_name(tmp_path, flags, words
     data = write_corpus(tmp_path / "tokens", [[1, 2, EOD]] * 400)
     train(tmp_path / "run", *data, *flags).refused(flags[0].partition("=")[0], words)
     assert not (tmp_path / "run").exists() and words in plan(NANO, *data, *flags, gpus=1)
+
+
+@pytest.mark.matrix
+def test_megatrons_own_linear_attention_is_refused_with_masking(tmp_path):
+    """Only `plan` gets that far: without Transformer Engine, `train` refuses the model itself."""
+    data = write_corpus(tmp_path / "tokens", [[1, 2, EOD]] * 400)
+    refusal = plan(NANO, *data, MASKING, "architecture=megatron", gpus=1)
+    assert MASKING.partition("=")[0] in refusal and "experimental_attention_variant" in refusal

@@ -47,3 +47,7 @@ def test_every_norm_takes_its_weight_decay_and_attention_drops_out_with_its_rank
     assert decay.pop("moved") == [False, True]
     norms = {name for name in decay if name.endswith(("norm.weight", "norm_weight"))}
     assert norms and {name for name, value in decay.items() if value == 0.05} == norms
+
+
+def test_a_fusion_of_another_gate_is_refused(tmp_path):
+    train(tmp_path, "megatron.gdn_gated_output_norm_fusion=true").refused("is for a SiLU gate")
