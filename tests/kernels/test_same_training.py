@@ -39,6 +39,8 @@ def seed(tmp_path_factory):
 
 
 def both(folder, *overrides, ranks=1, probe=Gradients):
+    # With an epsilon of 1e-8, rounding in a gradient of that size moves its weight by the whole rate.
+    overrides = (*overrides, "megatron.adam_eps=1e-5")
     started = {
         kernels: start(folder / kernels, *SHORT, *overrides, f"kernels={kernels}", probe=probe(), ranks=ranks)
         for kernels in ("auto", "megatron")

@@ -57,7 +57,7 @@ def test_the_table_has_every_preset_of_the_paper():
 
 @pytest.mark.parametrize("name", SIZES)
 def test_full_size(name):
-    made = plan(name, *["megatron.pretrained_checkpoint=runs/first"] * (name in CONTINUED))
+    made = plan(name, *["megatron.pretrained_checkpoint=null"] * (name in CONTINUED))
     assert isinstance(made, dict), made
     assert (round(made["total"] / 1e9, 2), round(made["active"] / 1e9, 3)) == SIZES[name]
     assert bool(made["mtp"]) == (SIZES[name][0] == 19.00)
