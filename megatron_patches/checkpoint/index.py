@@ -1,6 +1,7 @@
 """Read a checkpoint's index, `.metadata`. It is a pickle, so torch's own reader could run any code."""
 
 import functools
+import logging
 import sys
 import warnings
 from pathlib import Path
@@ -27,8 +28,9 @@ def _safe_unpickler() -> Any:
     if "megatron.core" not in sys.modules and not torch.cuda.is_available():
         for library in ("transformer_engine", "fla"):  # importing these can fail without a GPU
             sys.modules.setdefault(library, None)  # type: ignore[arg-type]
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # "No CUDA runtime is found"
     with warnings.catch_warnings(action="ignore"):  # of each library that is missing
         require_supported_megatron()
         from megatron.core.safe_globals import SafeDCPUnpickler
-    upstream.read_paths_of_python_3_13()
+    upstream.read_indices_of_newer_versions()
     return SafeDCPUnpickler

@@ -48,9 +48,20 @@ def pickle_tensors_as_zip_files() -> None:
 
 
 @functools.cache
-def read_paths_of_python_3_13() -> None:
-    """Let Megatron read a checkpoint's index, in which Python 3.13 names a path's class by another module."""
+def read_indices_of_newer_versions() -> None:
+    """Read the index of a checkpoint that a newer Python or torch has written, as a job's image may have.
+
+    Python 3.13 names a path's class by another module. A newer torch appends each tensor's strides to its
+    properties; loading does not need them.
+    """
     from megatron.core.safe_globals import SafeDCPUnpickler
+    from torch.distributed.checkpoint.metadata import TensorProperties
+
+    known = len(TensorProperties().__getstate__())
+
+    @around(TensorProperties, "__setstate__", "self", "state")
+    def known_fields(original: Callable[..., Any], properties: Any, state: tuple[Any, ...]) -> None:
+        original(properties, state[:known])
 
     @around(SafeDCPUnpickler, "find_class", "self", "module", "name")
     def public_module(original: Callable[..., Any], unpickler: Any, module: str, name: str) -> Any:

@@ -49,7 +49,7 @@ class BalancerCallback(Callback):
         **run: int,
     ) -> None:
         upstream.pickle_tensors_as_zip_files()
-        upstream.read_paths_of_python_3_13()
+        upstream.read_indices_of_newer_versions()
         async_worker.tie_workers_to_their_rank()
         self.config = config_for_script(balancer, run_dir, run)
         #: On the last rank. `idbal train` sets it, having opened it before Megatron starts.

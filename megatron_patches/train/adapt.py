@@ -24,7 +24,7 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     latent.run_latent_layers_without_te(ReplicatedLinear)
     if device == "meta":
         te_weights.build_te_layers_as_weights(ReplicatedLinear, NormLinearWeights)
-    upstream.read_paths_of_python_3_13()
+    upstream.read_indices_of_newer_versions()
     upstream.skip_compiling_prebuilt_helpers()
     adam.adapt_adam()
     no_te.supply_delta_net_operators(hardware.fla)

@@ -4,6 +4,7 @@ import re
 import shutil
 
 import pytest
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from megatron_patches.data.builtin import builtin_corpus
 from megatron_patches.data.indexed import read_tokens
@@ -132,3 +133,17 @@ def test_a_layout_that_cannot_load_the_checkpoint_is_refused_and_never_advised(s
     assert "megatron.pipeline_model_parallel_size=1" in refusal
     count, advice = re.search(r"can work on (\d+) GPUs: (.*)", plan(*run, gpus=8)).groups()
     assert "fits" in plan(*run, *advice.split(), gpus=int(count))["text"]
+
+
+class NewerTorch:
+    """Saves as torch 2.16 does, with a further field in each tensor's properties."""
+
+    def on_train_start(self, context):
+        known = TensorProperties.__getstate__
+        TensorProperties.__getstate__ = lambda properties: (*known(properties), None)
+
+
+def test_a_run_from_an_image_with_a_newer_torch_can_be_planned_and_resumed(tmp_path):
+    train(tmp_path, "megatron.train_iters=1", probe=NewerTorch()).ok()
+    assert "fits" in plan(f"run.dir={tmp_path}", ready=True)["text"]
+    assert "resuming after step 1" in train(tmp_path, "megatron.train_iters=2").ok().output

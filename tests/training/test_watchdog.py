@@ -1,6 +1,7 @@
 """On real ranks: a death or a stall ends the job and is named, slow work is not, and no message is lost."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import threading
@@ -35,6 +36,9 @@ class DieWithAWorker:
 
     def __init__(self, rank, over):
         self.rank, self.over = rank, over
+
+    def on_setup_start(self, context):
+        multiprocessing.set_start_method("fork", force=True)  # as outside the tests' fork server
 
     def on_train_step_end(self, context):
         torch.distributed.barrier()
