@@ -117,7 +117,7 @@ def router_row(hidden, topk, tokens):
     from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
     from megatron.core.transformer.moe.router import TopKRouter
 
-    from megatron_patches.model.moe import IndexRouter
+    from megatron_patches.model.router import IndexRouter
 
     config = TransformerConfig(
         **{"num_layers": 1, "hidden_size": hidden, "num_attention_heads": 16, "add_bias_linear": False},

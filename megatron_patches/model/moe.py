@@ -3,11 +3,8 @@
 from functools import partial
 from typing import Any
 
-import torch
 from megatron.core import tensor_parallel
-from megatron.core.tensor_observation import is_observing_tensor
 from megatron.core.transformer.moe.moe_layer import MoELayer
-from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
@@ -15,42 +12,7 @@ from torch import Tensor, nn
 from megatron_patches.kernels import backend
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.exchange import Exchange
-from megatron_patches.kernels.routing import route
 from megatron_patches.kernels.shared_expert import SharedExpert
-from megatron_patches.megatron_args import table
-
-
-class IndexRouter(TopKRouter):
-    """Megatron's router, returning weights and expert indices of shape [tokens, K]."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        config = self.config
-        # Anything beyond plain `topk(sigmoid + bias)` needs the dense logits: Megatron's code does that.
-        self.is_plain = (
-            self.score_function == "sigmoid"
-            and self.routing_type == "none"
-            and (config.moe_router_dtype == "fp32" or config.params_dtype == torch.float32)
-            and not table.switched_on(vars(config), stock="router")
-        )
-
-    def _dense_route_indices_dtype(self) -> torch.dtype:
-        return torch.int64
-
-    def forward(
-        self, input: Tensor, padding_mask: Tensor | None = None, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
-        observed = any(map(is_observing_tensor, ("router_logits", "router_scores", "router_diagnostics")))
-        if observed or self.is_hash_layer or not self.is_plain:
-            weights, experts = super().forward(input, padding_mask, **kwargs)
-            # Transformer Engine's fused router returns compact indices but dense weights.
-            return (weights if weights.shape == experts.shape else weights.gather(1, experts)), experts
-        self._maintain_float32_expert_bias()
-        weights, experts = route(input.flatten(0, -2), self.weight, self.expert_bias, self.topk)
-        sort_assignments(experts, self.num_experts)  # now, so that the counter can use it too
-        if self.config.moe_router_topk_scaling_factor:
-            weights = weights * self.config.moe_router_topk_scaling_factor
-        return weights, experts
 
 
 class IndexMoELayer(MoELayer):

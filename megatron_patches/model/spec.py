@@ -22,7 +22,8 @@ from megatron_patches.model.attention import CausalAttention, DeltaNet, SigmoidD
 from megatron_patches.model.experts import StackedExperts
 from megatron_patches.model.fused_attention import FusedAttention, FusedDeltaNet, FusedSigmoidDeltaNet
 from megatron_patches.model.gated_residual import GatedResidualLayer, GatedResidualMTPLayer, StreamReader
-from megatron_patches.model.moe import IndexMoELayer, IndexRouter
+from megatron_patches.model.moe import IndexMoELayer
+from megatron_patches.model.router import IndexRouter
 
 
 class LayerSpecs:

@@ -113,9 +113,9 @@ def wrong_loss(rank):
 
 
 def router_without_bias(rank):
-    from megatron_patches.model import moe
+    from megatron_patches.model import router
 
-    around(moe, "route")(lambda route, x, weight, bias, *rest, **kw: route(x, weight, None, *rest, **kw))
+    around(router, "route")(lambda route, x, weight, bias, *rest, **kw: route(x, weight, None, *rest, **kw))
 
 
 def double_count(rank):
