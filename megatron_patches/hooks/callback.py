@@ -27,10 +27,12 @@ from megatron_patches.hooks.calibration import Calibration
 from megatron_patches.hooks.checkpoints import Checkpoints, fit_optimizer_to
 from megatron_patches.hooks.histograms import Histograms
 from megatron_patches.hooks.microbatch_bias import MicrobatchBias
+from megatron_patches.hooks.router_setup import RouterSetup
 from megatron_patches.integrations.megatron_routers import find_routers
 from megatron_patches.loggers.run_log import RunLog
 from megatron_patches.megatron_args import async_save, balancer_flags
 from megatron_patches.megatron_args.identity import RunIdentity
+from megatron_patches.megatron_args.saved_routing import GIVEN
 
 
 class BalancerCallback(Callback):
@@ -65,24 +67,22 @@ class BalancerCallback(Callback):
             raise UserError(
                 "Two balancers would move the same biases. Keep one BalancerCallback, or `idbal wrap`."
             )
+        self._routing = RouterSetup(self.config, is_resolved=self.log is not None)
         balancer_flags.refuse_unsupported(args, balancer)
         async_save.refuse_if_impossible(vars(args), torch.cuda.is_available())
-        changed = []
-        for name, value in balancer_flags.router_settings(balancer).items():
-            if getattr(args, name) != value:
-                changed.append(f"{name}={value}")
-            setattr(args, name, value)
-            setattr(global_vars.get_run_config().model.transformer, name, value)
         self._end_review = upstream.review_checkpoint_requests(self._review)
         if is_last_rank() and self.log is None:
             data = args.data_path or args.train_data_path or args.data_args_path
             identity = RunIdentity(self.config, args, data or args.per_split_data_args_path)
+            identity.facts |= self._routing.facts()
             beside_checkpoints = args.save and Path(args.save, "balancing")
             folder = self.config.run.dir or beside_checkpoints
             self.config = self.config.in_folder(folder or default_folder(self.config, identity.settings))
             self.log = RunLog(self.config, identity.settings, identity.layout, flags=identity)
-            sets = f"; it sets {', '.join(changed)}" if changed else ""
+            sets = f"; it sets {', '.join(self._routing.changed)}" if self._routing.changed else ""
             self.log.console.say(f"Balancer {balancer.name}{sets}. Metrics: {self.log.folder.path}")
+        for note in self._routing.notes(self.log.folder.info[GIVEN]) if self.log else ():
+            self._say(note)
         if source := self.checkpoints.before_load(self._say):
             fit_optimizer_to(source)
         scheduler.keep_parameter_group_settings()
@@ -95,19 +95,20 @@ class BalancerCallback(Callback):
         padding.scatter_padding_mask_on_every_stage()
         config, balancer = get_model_config(context.model[0]), self.config.balancer
         self.counters = find_routers(context.model)
-        _check_routers([counter.router for counter in self.counters], balancer)
+        self._routing.check([counter.router for counter in self.counters])
 
         def collector(request: Any, counters: dict[int, Any]) -> Any:
             if isinstance(request, MicrobatchFeedback):
                 self._calibration = Calibration()
                 return MicrobatchBias(counters, config.num_moe_experts, context.optimizer)
-            if isinstance(request, ScoreHistogram):
+            if isinstance(request, ScoreHistogram) and self._routing.has_histogram:
                 return Histograms(request, counters, config.num_moe_experts)
             return None
 
         device = torch.empty(0, device=torch.cuda.current_device()).device
         shape = config.num_moe_experts, config.moe_router_topk
         self.controller = Controller([*self.counters], balancer, *shape, device, collectors=collector)
+        self.controller.description["biased"] = self._routing.has_bias  # also a checkpoint's, under `none`
         self.checkpoints.before_training(context, self._say)
         if self.log:
             self.log.watch(self.controller, config.expert_model_parallel_size)
@@ -221,16 +222,3 @@ def _frozen_biases(routers: list[Any]) -> Iterator[None]:
     finally:
         for router, was_frozen in zip(routers, before, strict=True):
             router.frozen_expert_bias = was_frozen
-
-
-def _check_routers(routers: list[Any], balancer: Balancer) -> None:
-    wanted = balancer.biased, isinstance(balancer.statistics(), ScoreHistogram)
-    for router in routers:
-        if (
-            not router.is_hash_layer
-            and (router.expert_bias is not None, router.qb_histogram is not None) != wanted
-        ):
-            raise UserError(
-                f"The routers were not built for balancer '{balancer.name}'. Build the model "
-                "from Megatron's run config or arguments, which the callback sets."
-            )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from megatron_patches.balancing import Place, RouterCounter
 from megatron_patches.balancing.router_counter import count_assignments
 from megatron_patches.integrations.module_hooks import is_a, replaced
-from megatron_patches.integrations.router_probe import SCORE_FUNCTIONS
+from megatron_patches.kernels.scores import biased_logits, choice_scores
 
 _CAN_RETURN_INDICES = "dense_output" in inspect.signature(topk_routing_with_score_function).parameters
 
@@ -63,8 +63,7 @@ class MegatronRouterCounter(RouterCounter):
         return bool(getattr(router, "frozen_expert_bias", False) or self._is_hash or not learns)
 
     def scores(self, inputs: Tensor) -> Tensor:
-        logits_TE = self.router.gating(inputs).flatten(0, -2).float()
-        return SCORE_FUNCTIONS[self.router.score_function](logits_TE)
+        return choice_scores(self.router.gating(inputs).flatten(0, -2), self.router.score_function)
 
     def is_counting(self) -> bool:
         return super().is_counting() and (self.model.training or self.phase.validating or self.phase.staging)
@@ -104,6 +103,8 @@ class MegatronRouterCounter(RouterCounter):
 
     def _choose(self, logits: Tensor, bias_E: Tensor | None) -> Tensor:
         config = self.router.config
+        if bias_E is not None and self.router.score_function == "softmax":
+            logits, bias_E = biased_logits(logits, bias_E), None
         chosen = topk_routing_with_score_function(
             logits.flatten(0, -2),
             self.router.topk,

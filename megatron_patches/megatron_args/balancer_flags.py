@@ -1,43 +1,40 @@
 """The Megatron flags that a balancer sets, and those under which it cannot work."""
 
 from argparse import Namespace
-from typing import Any
+from pathlib import Path
 
 from megatron_patches.balancers import Balancer
 from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
+from megatron_patches.compat import sequence_loss, softmax_bias
+from megatron_patches.config import Config
 from megatron_patches.errors import UserError
-from megatron_patches.megatron_args import batches
+from megatron_patches.megatron_args import batches, router_flags, saved_routing
+from megatron_patches.megatron_args.flags import Flags
+from megatron_patches.megatron_args.router_flags import router_settings
 
 #: A step's counts are stored as int32, and the quantile histogram is summed as int32.
 MAX_TOKENS_A_STEP = 2**31 - 1
 
 
-def router_settings(balancer: Balancer) -> dict[str, Any]:
-    """The values of Megatron's flags under which its routers do what the method says."""
-    if balancer.score_function not in ("sigmoid", "softmax"):  # all that `export` and `inspect` know
-        raise UserError(f"score_function '{balancer.score_function}' works only through attach. Use sigmoid.")
-    is_softmax = balancer.score_function == "softmax"
-    settings = {
-        "moe_router_score_function": balancer.score_function,
-        "moe_router_load_balancing_type": "aux_loss"
-        if is_softmax or balancer.aux_loss_coefficient
-        else "none",
-        "moe_aux_loss_coeff": balancer.aux_loss_coefficient,
-        "moe_router_enable_expert_bias": balancer.biased,
-    }
-    if not is_softmax:
-        settings["moe_router_pre_softmax"] = False
-    if isinstance(histogram := balancer.statistics(), ScoreHistogram):
-        if balancer.aux_loss_coefficient:
-            raise UserError("Megatron's quantile router takes no auxiliary loss.")
-        settings |= {
-            "moe_router_load_balancing_type": "quantile_balancing",
-            "moe_router_enable_expert_bias": False,  # these routers have a bias without it, and refuse it
-            "moe_router_quantile_balancing_estimation_scope": "global_batch",
-            "moe_router_quantile_balancing_ema": 0.0,
-            "moe_router_qb_num_bins": histogram.bins,
-        }
+def for_training(config: Config, user: Flags, flags: Flags) -> Flags:
+    """The router flags of a job of `idbal train`. `flags` are all its others."""
+    saved = saved_routing.for_training(Path(config.run.dir), user, flags)
+    settings = router_settings(config.balancer, user, saved)
+    starts_trained = bool(saved or user.get("load") or user.get("pretrained_checkpoint"))
+    router_flags.refuse_contradictions(config.balancer, user, settings, starts_trained)
     return settings
+
+
+def prepare_routers(args: Namespace, flags: Flags) -> None:
+    """Apply the patches that the job's routers need, before its model's config is made from `args`."""
+    if args.use_checkpoint_args:  # it has put the checkpoint's balancing in the place of ours
+        for name in router_flags.INHERITED:
+            if flags.get(name) is not None:
+                setattr(args, name, flags[name])
+    if args.moe_router_score_function == "softmax" and args.moe_router_enable_expert_bias:
+        softmax_bias.allow_softmax_bias_in_config()
+    if router_flags.SEQUENCE_LOSS in router_flags.losses(vars(args)):
+        sequence_loss.divide_by_each_sequences_length()
 
 
 def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
@@ -59,11 +56,25 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
     if args.inprocess_restart:
         raise UserError("In-process restart is not supported; let torchrun or Slurm restart the job.")
     if isinstance(balancer.statistics(), ScoreHistogram) and args.moe_router_num_groups:
-        raise UserError("Megatron's quantile router has no group-limited routing; choose another balancer.")
+        raise UserError(
+            f"Balancer '{balancer.name}' has no group-limited routing (moe_router_num_groups); "
+            "choose another balancer."
+        )
+    _refuse_impossible_choice(args)
     if isinstance(balancer.statistics(), MicrobatchFeedback):
         _refuse_for_feedback(args, balancer.name)
     if max(size for _, size in batches.schedule(vars(args))) * args.seq_length > MAX_TOKENS_A_STEP:
         raise UserError(f"A step has more than the limit of {MAX_TOKENS_A_STEP:,} tokens.")
+
+
+def _refuse_impossible_choice(args: Namespace) -> None:
+    topk, groups, kept = args.moe_router_topk, args.moe_router_num_groups, args.moe_router_group_topk
+    if groups and kept and kept < groups and kept > topk:
+        raise UserError("moe_router_group_topk is above moe_router_topk, so Megatron would rank no group.")
+    if groups and kept and kept * (args.num_experts // groups) < topk:
+        raise UserError("moe_router_group_topk groups hold fewer experts than moe_router_topk.")
+    if args.moe_router_score_function == "softmax" and topk == 1 and not args.moe_router_pre_softmax:
+        raise UserError("Top-1 softmax needs moe_router_pre_softmax: without it every weight is 1.")
 
 
 def _refuse_for_feedback(args: Namespace, balancer: str) -> None:

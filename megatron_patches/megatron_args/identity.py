@@ -18,10 +18,10 @@ from megatron_patches.formats import CONFIG_FILE, RUN
 from megatron_patches.megatron_args import batches, documents, support, table
 from megatron_patches.megatron_args.flags import Flags, default_of, is_default, is_flag, plain
 from megatron_patches.megatron_args.parallel import CP, EP, PP, TP
+from megatron_patches.megatron_args.router_flags import BIAS, COEFFICIENT, KIND, SCORES, router_settings
+from megatron_patches.megatron_args.saved_routing import GIVEN, UNLISTED
 from megatron_patches.runs.folder import FLAG
 
-#: In run.json: the fixed arguments that `settings` leaves out, and the flags that the user has set.
-UNLISTED, GIVEN = "unlisted_flags", "given_flags"
 _SECRET = re.compile(r"(api|access|secret|private|wandb)_?key|(^|_)(hf|auth|access|api)_token$|secret|passw")
 _LAYOUT = (
     *("world_size", TP, PP, CP, EP, "micro_batch_size", "recompute_granularity", "transformer_impl"),
@@ -45,6 +45,12 @@ class RunIdentity:
         listed = {name: value for name, value in values.items() if _is_listed(name, value)}
         if values[batches.SCHEDULE]:
             del self.fixed["global_batch_size"]  # Megatron derives one from the layout, and never uses it
+        # These are listed only where they differ from the balancer's own, which every earlier release used.
+        self.usual = {
+            name: router_settings(config.balancer)[name] for name in (SCORES, BIAS, KIND, COEFFICIENT)
+        }
+        self.routing = {name: values[name] for name in self.usual}
+        listed |= {name: value for name, value in self.routing.items() if value != self.usual[name]}
 
         self.settings = config.balancer_settings() | {"architecture": config.architecture, "data": data}
         self.settings |= {FLAG + name: value for name, value in listed.items()}
@@ -55,12 +61,14 @@ class RunIdentity:
     def changes(self, info: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The fixed flags in which this job differs from the run that `info` describes, with both values."""
         saved = {key.removeprefix(FLAG): value for key, value in info["settings"].items() if FLAG in key}
+        routing = self.usual | {name: saved[name] for name in self.usual if name in saved}
         saved = info[UNLISTED] | saved if UNLISTED in info else self._saved_by_0_2_0(info, saved)
         for name, value in self.fixed.items():
             is_set = is_flag(name) and value is not None and not is_default(name, value)
             if name not in saved:  # it did not exist then
                 saved[name] = default_of(name) if is_set and name in (self.given or [name]) else value
-        return {name: (saved[name], value) for name, value in self.fixed.items() if saved[name] != value}
+        saved, now = saved | routing, self.fixed | self.routing
+        return {name: (saved[name], value) for name, value in now.items() if saved[name] != value}
 
     def kept_defaults(self, derived: Collection[str]) -> Flags:
         """The run's values of flags that nobody has set, and whose defaults have changed since it began.

@@ -3,7 +3,8 @@
 #
 #   role       model: what the backbone computes. mtp: the MTP modules' size. training: how and on what it
 #              learns. execution: how that work is laid out and computed. operation: logs, saves and faults.
-#   resume     fixed: part of the run's identity. free: may change between jobs. balancer: follows from it.
+#   resume     fixed: part of the run's identity. free: may change between jobs. balancer: follows from it,
+#              and is fixed too, but listed only where the user or a checkpoint has given it another value.
 #   refuse     why `idbal train` and `plan` refuse it; refuse_in_qwen: the same for the Qwen architectures.
 #   library    transformer_engine: nothing else reads it, so it is refused without. any: Megatron checks it
 #              against a GPU library. `plan` can check neither, and leaves them out.
@@ -22,7 +23,8 @@
 - {role: model, resume: fixed,
    flags: num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention
      num_experts moe_layer_freq moe_ffn_hidden_size moe_router_topk moe_router_topk_scaling_factor
-     moe_router_num_groups moe_shared_expert_intermediate_size layernorm_epsilon max_position_embeddings
+     moe_router_num_groups moe_router_group_topk
+     moe_shared_expert_intermediate_size layernorm_epsilon max_position_embeddings
      seq_length add_position_embedding use_rotary_position_embeddings fp32_residual_connection
      apply_query_key_layer_scaling squared_relu quick_geglu dataloader_inter_document_masking
      reset_attention_mask reset_position_ids vocab_size padded_vocab_size}
@@ -51,15 +53,15 @@
 - {role: model, resume: fixed, optimizer: kind, flags: bf16}
 - {role: model, resume: fixed, optimizer: kind, stock: loss, flags: fp16}
 - {role: model, resume: fixed, flags: untie_embeddings_and_output_weights}
-- {role: model, resume: fixed, stock: router, flags: moe_router_dtype=fp32|null moe_router_group_topk}
+- {role: model, resume: fixed, stock: router, flags: moe_router_dtype=fp32|null}
 - {role: model, resume: balancer,
    flags: moe_router_score_function moe_router_load_balancing_type moe_aux_loss_coeff
      moe_router_enable_expert_bias}
 - {role: model, resume: balancer, needs: [moe_router_load_balancing_type=quantile_balancing],
    flags: moe_router_qb_num_bins moe_router_quantile_balancing_estimation_scope
      moe_router_quantile_balancing_ema}
-# A balancer with softmax scores leaves this to the user.
-- {role: model, resume: fixed, flags: moe_router_pre_softmax}
+- {role: model, resume: fixed, stock: router, needs: [moe_router_score_function=softmax],
+   flags: moe_router_pre_softmax}
 
 # Models that transformers' Qwen classes cannot express.
 - {role: model, resume: fixed, export: refuse,

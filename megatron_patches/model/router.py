@@ -18,12 +18,17 @@ class IndexRouter(TopKRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         config = self.config
-        # Anything beyond plain `topk(sigmoid + bias)` needs the dense logits: Megatron's code does that.
+        # A balancing loss, a histogram and a softmax over all experts need the dense logits and their
+        # gradient: Megatron's code does those.
         self.is_plain = (
-            self.score_function == "sigmoid"
+            self.score_function in ("sigmoid", "softmax")
             and self.routing_type == "none"
             and (config.moe_router_dtype == "fp32" or config.params_dtype == torch.float32)
             and not table.switched_on(vars(config), stock="router")
+        )
+        kept = config.moe_router_group_topk
+        self.groups = (
+            (config.moe_router_num_groups, kept) if kept and kept < config.moe_router_num_groups else None
         )
 
     def _dense_route_indices_dtype(self) -> torch.dtype:
@@ -38,7 +43,8 @@ class IndexRouter(TopKRouter):
             # Transformer Engine's fused router returns compact indices but dense weights.
             return (weights if weights.shape == experts.shape else weights.gather(1, experts)), experts
         self._maintain_float32_expert_bias()
-        weights, experts = route(input.flatten(0, -2), self.weight, self.expert_bias, self.topk)
+        x_TH, softmax = input.flatten(0, -2), self.score_function == "softmax"
+        weights, experts = route(x_TH, self.weight, self.expert_bias, self.topk, softmax, self.groups)
         sort_assignments(experts, self.num_experts)  # now, so that the counter can use it too
         if self.config.moe_router_topk_scaling_factor:
             weights = weights * self.config.moe_router_topk_scaling_factor
