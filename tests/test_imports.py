@@ -16,7 +16,8 @@ LAYERS = """
     runs
     metrics checkpoint
     loggers report megatron_args local_runner
-    model integrations export
+    model integrations
+    export
     hooks
     train
     plan inspection study demo

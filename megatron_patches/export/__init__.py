@@ -13,10 +13,10 @@ from megatron_patches.checkpoint import find, verify
 from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.export.checkpoint import Checkpoint
-from megatron_patches.export.description import describe, options_of
 from megatron_patches.export.shards import Shards, parse_size
 from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer, tokenizer_files
 from megatron_patches.formats import RUN
+from megatron_patches.model.huggingface import Mapping, options_of, to_hugging_face
 from megatron_patches.runs.folder import CHECKPOINTS
 
 FORMAT = 1
@@ -55,10 +55,10 @@ def export_run(
 
     def export(path: Path) -> list[str]:
         checkpoint = Checkpoint(path)
-        if "gated_residual" not in checkpoint.model:  # a script can give the callback any config
+        if "stock_parts" not in checkpoint.model:  # a script can give the callback any config
             raise foreign
-        config = _config(checkpoint, settings, biased, codec, dtype)
-        shards = Shards(checkpoint, config, limit)
+        mapping = _mapping(checkpoint, settings, biased, codec, dtype)
+        config, shards = mapping.config, Shards(checkpoint, mapping, limit)
         with staged_folder(out) as folder:
             if shards.bytes > (free := shutil.disk_usage(folder).free):
                 raise UserError(f"The export needs {_size(shards.bytes)}, and {out} has {_size(free)} free.")
@@ -93,20 +93,28 @@ def _saved_at(run: Path, step: int) -> Path:
     return saved[step]
 
 
-def _config(
+def _mapping(
     checkpoint: Checkpoint, settings: dict[str, Any], biased: bool, codec: Tokenizer | None, dtype: str | None
-) -> dict[str, Any]:
+) -> Mapping:
     rows = checkpoint.shape("embedding.word_embeddings.weight")[0]
     tokens = min(rows, settings.get("megatron.vocab_size") or rows)
     if codec and codec.vocab_size > rows:
         raise UserError(f"The tokenizer has {codec.vocab_size:,} tokens, and the model only {rows:,}.")
-    config = describe(checkpoint, biased, codec.vocab_size if codec else tokens)
+    mapping = to_hugging_face(
+        checkpoint.model,
+        {name: checkpoint.shape(name) for name in checkpoint.tensors},
+        architecture=settings["architecture"],
+        biased=biased,
+        vocabulary=codec.vocab_size if codec else tokens,
+        stock=False,
+    )
     origin = {"version": __version__, "balancer": settings["balancer"]}
-    return config | {
-        "dtype": dtype or options_of(checkpoint)["params_dtype"].removeprefix("torch."),
+    mapping.config |= {
+        "dtype": dtype or options_of(checkpoint.model)["params_dtype"].removeprefix("torch."),
         "eos_token_id": codec.eod_id if codec else settings.get("megatron.null_tokenizer_eod_id"),
         "id_balancing": {"format": FORMAT, **origin, "step": find.step_of(checkpoint.path)},
     }
+    return mapping
 
 
 def _write_small_files(folder: Path, config: dict[str, Any], codec: Tokenizer | None) -> None:
@@ -124,7 +132,7 @@ def _write_small_files(folder: Path, config: dict[str, Any], codec: Tokenizer | 
 
 
 def _notes(checkpoint: Checkpoint, config: dict[str, Any], codec: Tokenizer | None) -> list[str]:
-    options = options_of(checkpoint)
+    options = options_of(checkpoint.model)
     padding = checkpoint.shape("embedding.word_embeddings.weight")[0] - config["vocab_size"]
     notes = {
         "The MTP module is left out: the next token's logits do not depend on it.": options["mtp_num_layers"],

@@ -2,10 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from megatron_patches.errors import UserError
 from megatron_patches.export.checkpoint import Checkpoint
-from megatron_patches.export.weights import model_weights
+from megatron_patches.model.huggingface import Mapping
 
 #: The exported model keeps the same two in fp32 when it loads, and says why.
 FP32_WEIGHTS = ("mlp.gate.expert_bias", "linear_attn.norm.weight")
@@ -31,9 +30,9 @@ def parse_size(text: str) -> int:
 class Shards:
     """The files of weights. Each holds at most `limit` bytes, or one tensor that is larger."""
 
-    def __init__(self, checkpoint: Checkpoint, config: dict[str, Any], limit: int) -> None:
-        self.checkpoint, self.config = checkpoint, config
-        self.dtype: torch.dtype = getattr(torch, config["dtype"])
+    def __init__(self, checkpoint: Checkpoint, mapping: Mapping, limit: int) -> None:
+        self.checkpoint, self.mapping, self.config = checkpoint, mapping, mapping.config
+        self.dtype: torch.dtype = getattr(torch, self.config["dtype"])
         self.parameters = 0
         #: For each file, the bytes of each of its tensors.
         self.plan: list[dict[str, int]] = []
@@ -43,7 +42,7 @@ class Shards:
             unused.discard(name)
             return torch.empty(checkpoint.shape(name), device="meta")
 
-        for name, tensor in model_weights(pretend, config):
+        for name, tensor in self._weights(pretend):
             size = tensor.numel() * self._dtype_of(name).itemsize
             if not self.plan or sum(self.plan[-1].values()) + size > limit:
                 self.plan.append({})
@@ -54,7 +53,7 @@ class Shards:
         self.bytes = sum(sum(sizes.values()) for sizes in self.plan)
 
     def write(self, folder: Path, progress: Callable[[int, int], None]) -> None:
-        weights, done = model_weights(self._read, self.config), 0
+        weights, done = self._weights(self._read), 0
         files: dict[str, str] = {}
         for number, sizes in enumerate(self.plan, 1):
             progress(done, self.bytes)
@@ -75,6 +74,11 @@ class Shards:
             totals = {"total_size": self.bytes, "total_parameters": self.parameters}
             index = json.dumps({"metadata": totals, "weight_map": files}, indent=2)
             (folder / "model.safetensors.index.json").write_text(index)
+
+    def _weights(self, read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for piece in self.mapping.pieces():
+            if not (piece.optional and piece.ours):
+                yield from zip(piece.theirs, piece.to_theirs(*map(read, piece.ours)), strict=True)
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if name.endswith(FP32_WEIGHTS) else self.dtype

@@ -17,9 +17,10 @@ import yaml
 from megatron_patches import export
 from megatron_patches.checkpoint import checksums
 from megatron_patches.errors import UserError
-from megatron_patches.export import description, export_run
+from megatron_patches.export import export_run
 from megatron_patches.export.checkpoint import Checkpoint
 from megatron_patches.megatron_args import table
+from megatron_patches.model.huggingface import mappings, options_of
 from tests.export.support import SETTINGS, assert_computes, exported, load, saved_weights
 from tests.support import oracles
 from tests.support.ranks import on_ranks
@@ -141,6 +142,9 @@ def test_another_model_is_refused(tmp_path, flags, words):
 
 #: The export reads these, sees them in the tensors, or refuses what they need; the parity tests cover each.
 FOLLOWED = {
+    *mappings()["qwen3-next"].sizes.values(),
+    *("ffn_hidden_size", "kv_channels", "num_experts", "num_moe_experts", "layernorm_epsilon"),
+    *("untie_embeddings_and_output_weights", "share_embeddings_and_output_weights"),
     *("linear_attention_freq", "moe_layer_freq", "vocab_size", "seq_length", "num_query_groups"),
     *("rotary_base", "rotary_percent", "seq_len_interpolation_factor", "moe_router_topk_scaling_factor"),
     *("moe_router_num_groups", "moe_router_group_topk", "moe_router_pre_softmax"),
@@ -156,11 +160,11 @@ NO_EFFECT = {
 
 def test_every_option_of_megatrons_model_is_accounted_for(seed):
     """When the table gains an option of the model, the export must follow it or refuse it."""
-    options = description.options_of(Checkpoint(seed().run / LAST))
+    options = options_of(Checkpoint(seed().run / LAST).model)
     rows = [row for row in map(table.entry, options) if row.role == "model" and row.resume != "balancer"]
     live = {row.name for row in rows if not (row.export or row.is_idle(options))}
-    assert live <= {*description.SIZES.values(), *FOLLOWED, *NO_EFFECT}
-    assert {*description.SIZES.values(), *FOLLOWED, *NO_EFFECT} <= options.keys()
+    assert live <= {*FOLLOWED, *NO_EFFECT}
+    assert {*FOLLOWED, *NO_EFFECT} <= options.keys()
 
 
 def edit_options(run, **options):

@@ -9,7 +9,7 @@ import sys
 import torch
 from torch.func import functional_call
 
-from megatron_patches.export import weights as mapping
+from megatron_patches.model.huggingface import mappings
 
 STREAMS = 4
 
@@ -59,23 +59,38 @@ def under(prefix, weights):
 
 
 def model_weights(ours, config):
-    return _stock(mapping.model_weights(_as_saved(ours, config), _settings(config)))
+    return _converted(_mapping(config).pieces(), _as_saved(ours, config))
 
 
 def layer_weights(ours, config, index):
-    return _stock(mapping.layer_weights(_as_saved(ours, config), _settings(config), index))
+    return _converted(_mapping(config).layer(index, is_moe=True), _as_saved(ours, config))
 
 
-def reader_weights(ours):
-    return dict(mapping.reader_weights(ours.__getitem__))
+def reader_weights(ours, config):
+    return _converted(_mapping(config).reader(), ours.__getitem__)
 
 
-def _settings(config):
-    return config.to_dict() | {"mlp_only_layers": [], "router": {"biased": False}}
+def _mapping(config):
+    """The mapping to our own class, whose weights are the stock class's but for the router's first axis."""
+    kind = config.model_type.removesuffix("_text")
+    settings = config.to_diff_dict() | {
+        "model_type": f"id_balancing_{kind}",
+        "layer_types": [each.replace("indexed", "full") for each in config.layer_types],
+        "router": {"score_function": "softmax", "biased": False, "scaling_factor": 1},
+        **dict.fromkeys(("indexer_budget", "indexer_compress_ratio")),
+    }
+    return mappings()["qwen3-next" if kind == "qwen3_next" else "qwen3.8-next"](
+        settings, [".experts.gate_up_proj"]
+    )
 
 
-def _stock(weights):
-    return {name: value[0] if name.endswith("mlp.gate.weight") else value for name, value in weights}
+def _converted(pieces, read):
+    pairs = (zip(piece.theirs, piece.to_theirs(*map(read, piece.ours)), strict=True) for piece in pieces)
+    return {
+        name: value[0] if name.endswith("mlp.gate.weight") else value
+        for each in pairs
+        for name, value in each
+    }
 
 
 def _as_saved(ours, config):

@@ -83,7 +83,7 @@ def _mtp_logits(model, weights, streams, layer_inputs):
     streams = torch.cat([embedded @ from_token.T + stream @ from_stream.T for stream in each_stream], dim=-1)
     layer = reference.layer_weights(under("mtp_model_layer.", own), config, 3)
     streams = call(model.model.layers[3], layer, streams, **layer_inputs)
-    reader = reference.reader_weights(under("final_layernorm.", own))
+    reader = reference.reader_weights(under("final_layernorm.", own), config)
     return call(model.model.hyper_connection_mixer, reader, streams) @ weights["output_layer.weight"].T
 
 

@@ -1,0 +1,2 @@
+# Its flags are in the preset qwen-next.
+architecture: qwen3-next
