@@ -26,6 +26,7 @@ from megatron_patches.data.selection import Selection, select_data
 from megatron_patches.errors import UserError
 from megatron_patches.formats import RUN, write_atomically
 from megatron_patches.hardware import choose_hardware
+from megatron_patches.kernels.scores import biased_logits, choice_scores
 from megatron_patches.runs.folder import CONFIG_FILE
 from megatron_patches.train.adapt import adapt_megatron
 from megatron_patches.train.whole_model import load_model, quietly
@@ -216,15 +217,15 @@ class _Probe:
         experts_A = chosen.nonzero()[:, 1] if chosen.dtype == torch.bool else chosen.flatten()
         self.counts += experts_A.bincount(minlength=router.num_experts)
         logits_TE = router.gating(inputs[0]).flatten(0, -2)[self.real_T].float()
-        scores_TE = _SCORES[router.score_function](logits_TE)
-        pool_TE = scores_TE if router.expert_bias is None else (scores_TE + router.expert_bias).clamp(min=0)
+        bias_E = logits_TE.new_zeros(()) if router.expert_bias is None else router.expert_bias
+        if router.score_function == "softmax":
+            pool_TE = biased_logits(logits_TE, bias_E).softmax(-1)
+        else:
+            pool_TE = (choice_scores(logits_TE, router.score_function) + bias_E).clamp(min=0)
         self.entropies += torch.stack((_entropy_sum(weights), _entropy_sum(pool_TE)))
 
     def result(self, tokens: int) -> list[float]:
         return [(self.counts == 0).double().mean().item(), *(self.entropies / tokens).tolist()]
-
-
-_SCORES = {"sigmoid": torch.sigmoid, "softmax": lambda logits: logits.softmax(-1)}
 
 
 def _entropy_sum(weights: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import async_save, batches, documents, stages, support
-from megatron_patches.megatron_args.balancer_flags import router_settings
+from megatron_patches.megatron_args import async_save, balancer_flags, batches, documents, stages, support
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.runs.folder import CHECKPOINTS
@@ -88,21 +87,8 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
         name = re.sub(r"[^\w.-]", "_", config.wandb.name or folder.name)
         flags |= {"wandb_project": config.wandb.project, "wandb_exp_name": name}
         flags["wandb_save_dir"] = str(folder)
-    return documents.checked(
-        flags | _balancer_flags(config, user) | _data_flags(data, user), config.architecture
-    )
-
-
-def _balancer_flags(config: Config, user: Flags) -> Flags:
-    flags = router_settings(config.balancer)
-    for name, needed in flags.items():
-        if user.get(name) not in (None, needed, [needed]):
-            raise UserError(
-                f"megatron.{name}={config.megatron.get(name, user[name])} contradicts balancer "
-                f"'{config.balancer.name}', which sets it to {needed}. Remove it; the balancer's own "
-                "settings go under 'balancer:'."
-            )
-    return flags
+    flags |= balancer_flags.for_training(config, user, flags)
+    return documents.checked(flags | _data_flags(data, user), config.architecture)
 
 
 def _data_flags(data: Selection, user: Flags) -> Flags:

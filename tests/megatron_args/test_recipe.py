@@ -57,7 +57,7 @@ def test_defaults_follow_from_other_settings(overrides, expected):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["megatron.moe_router_score_function=softmax"], "softmax contradicts balancer 'id'"),
+        (["megatron.moe_router_load_balancing_type=aux_loss"], "aux_loss contradicts balancer 'id'"),
         (["megatron.moe_aux_loss_coeff=1e-2"], "contradicts balancer 'id'"),
         (["balancer=none", "megatron.moe_router_enable_expert_bias=true"], "contradicts balancer 'none'"),
         (["balancer=sign", "megatron.moe_router_bias_update_rate=1e-2"], "use balancer.rate"),
