@@ -45,6 +45,9 @@ class Format:
 RUN = Format("run folder", "run.json", 1)
 #: In a run folder: the resolved config of its last job.
 CONFIG_FILE = "config.yaml"
+IMPORTED = Format(
+    "folder from `idbal import`", "import.json", 1, ("id", "config", "architecture", "tokenizer")
+)
 STUDY = Format("study", "study.json", 1, ("settings",))
 PREPARED = Format(
     "prepared data set",

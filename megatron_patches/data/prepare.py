@@ -1,6 +1,5 @@
 """`idbal prepare`: tokenise a corpus into a folder that `data:` can name."""
 
-import hashlib
 import os
 import shutil
 from collections import Counter
@@ -22,13 +21,14 @@ from megatron_patches.data.join import join_parts
 from megatron_patches.data.manifest import PREFIX, SKIPPED_FILE
 from megatron_patches.data.parts import PartStore, Summary
 from megatron_patches.data.readers import Reader
+from megatron_patches.data.recorded import load_with_its_record
 from megatron_patches.data.shares import shares_of
 from megatron_patches.data.sources import Source, list_sources, temporary_copy
 from megatron_patches.data.tokenise import Tokenising
-from megatron_patches.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_patches.data.tokenizer import Tokenizer
 from megatron_patches.data.train_tokenizer import require_trainable, sample_text, train_tokenizer
 from megatron_patches.errors import UserError, unknown
-from megatron_patches.formats import PREPARED, RUN, write_atomically
+from megatron_patches.formats import PREPARED, write_atomically
 
 DEFAULT_VOCABULARY = 8192
 #: The input of one part, and so the most that a kill costs each worker.
@@ -69,7 +69,7 @@ def prepare(
     require_free(out)
     if format not in (None, *FORMATS):
         raise unknown("format", str(format), FORMATS)
-    codec = _load_with_its_end_token(tokenizer, eod_token) if isinstance(tokenizer, str) else tokenizer
+    codec = load_with_its_record(tokenizer, eod_token) if isinstance(tokenizer, str) else tokenizer
     if codec is None:
         require_trainable(vocab_size)
     reader = Reader(CHUNK_BYTES, field, format, skip_bad_records)
@@ -179,12 +179,7 @@ def _finish(
         "tokens": writer.tokens,
         "sha256": writer.digest.hexdigest(),
         "fingerprint": fingerprint(draft / PREFIX),
-        "tokenizer": {
-            "file": codec.file_name,
-            "vocab_size": codec.vocab_size,
-            "eod_id": codec.eod_id,
-            "sha256": hashlib.sha256(codec.file_bytes).hexdigest(),
-        },
+        "tokenizer": codec.record(),
     }
     for path in set(draft.iterdir()) - {writer.data, writer.index}:  # of a job with other settings
         path.unlink()
@@ -202,17 +197,3 @@ def _rereadable(source: Source, work: Path, stack: ExitStack) -> Source:
         copy = stack.enter_context(temporary_copy(file, work))
     size = os.fstat(copy.fileno()).st_size
     return replace(source, path=f"/proc/self/fd/{copy.fileno()}", size=size, is_pipe=False)
-
-
-def _load_with_its_end_token(source: str, eod_token: str | None) -> Tokenizer:
-    """A prepared folder and a run folder say which token ended their documents."""
-    path = Path(source).expanduser()
-    folder = path.parent if path.is_file() else path
-    recorded = None
-    if not eod_token and (folder / f"{PREFIX}.idx").is_file() and (folder / PREPARED.file).is_file():
-        recorded = PREPARED.read(folder)["tokenizer"]
-    elif not eod_token and (folder / RUN.file).is_file():
-        recorded = RUN.read(folder).get("tokenizer")
-    if recorded and path in (folder, folder / recorded["file"]):
-        return load_tokenizer(str(folder / recorded["file"]), recorded["eod_id"])
-    return load_tokenizer(source, eod_token)

@@ -52,8 +52,9 @@ def _add(selection: Selection, path: Path) -> None:
     prefix = path.with_suffix("") if path.suffix in (".bin", ".idx") else path
     if (path / PREPARED.file).is_file():
         manifest, prefix = PREPARED.read(path), path / PREFIX
-        selection.tokenizer = manifest["tokenizer"]
-        selection.tokenizer_file = path / manifest["tokenizer"]["file"]
+        if "companions" in manifest["tokenizer"] or "companions" not in (selection.tokenizer or ()):
+            selection.tokenizer = manifest["tokenizer"]
+            selection.tokenizer_file = path / manifest["tokenizer"]["file"]
         name = manifest["sha256"][:16]
     elif Path(f"{prefix}.idx").is_file():
         name = prefix.name

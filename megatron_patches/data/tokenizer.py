@@ -1,21 +1,24 @@
 """Hugging Face and sentencepiece tokenizers behind one interface, with the end token kept out of text."""
 
-import json
+import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from megatron_patches.data import companions, hub
+from megatron_patches.data.companions import Companions
 from megatron_patches.errors import UserError
 
 HUGGING_FACE_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
+FILES = (HUGGING_FACE_FILE, SENTENCEPIECE_FILE)
 # In order of preference: chat models name another `eos_token` than the one that ends a document.
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 #: What sentencepiece writes for a space, and so takes for one.
-_SPACE_SYMBOL = "\u2581"
+SPACE_SYMBOL = "\u2581"
 
 
 @dataclass(frozen=True)
@@ -31,33 +34,58 @@ class Tokenizer:
     encode: Callable[[str], list[int]]
     #: The ids, and how many characters became the unknown token or were dropped.
     encode_counting_loss: Callable[[str], tuple[list[int], int]]
+    #: Each token's id.
+    vocabulary: Callable[[], dict[str, int]]
     #: Whether sentencepiece's symbol for a space is written as its bytes, so that it survives.
     spells_space_symbol: bool = False
+    companions: Companions = field(default_factory=dict)
+
+    def record(self) -> dict[str, Any]:
+        """What a prepared data set, a run or an imported model stores of the tokenizer, beside its file."""
+        record = {
+            "file": self.file_name,
+            "vocab_size": self.vocab_size,
+            "eod_id": self.eod_id,
+            "sha256": hashlib.sha256(self.file_bytes).hexdigest(),
+        }
+        return record | ({"companions": self.companions} if self.companions else {})
 
 
 def load_tokenizer(source: str, eod_token: str | int | None = None) -> Tokenizer:
     """From a tokenizer file, a folder that holds one (a prepared data set too), or a Hugging Face name."""
     path = Path(source).expanduser()
+    if not path.exists():
+        if path.suffix.lower() in (".json", ".model") or not hub.may_be_a_name(source):
+            raise UserError(f"The tokenizer {path} does not exist.")
+        path = hub.download(source, [*FILES, *companions.PATTERNS], "the tokenizer")
     if path.is_dir():
-        files = [path / name for name in (HUGGING_FACE_FILE, SENTENCEPIECE_FILE) if (path / name).is_file()]
+        files = [path / name for name in FILES if (path / name).is_file()]
         if not files:
-            raise UserError(f"{path} holds neither {HUGGING_FACE_FILE} nor {SENTENCEPIECE_FILE}.")
+            raise UserError(f"{source} holds neither {HUGGING_FACE_FILE} nor {SENTENCEPIECE_FILE}.")
         path = files[0]
-    elif not path.exists() and (path.suffix.lower() in (".json", ".model") or _is_surely_a_path(source)):
-        raise UserError(f"The tokenizer {path} does not exist.")
     try:
-        if path.is_file() and path.suffix.lower() != ".json":
-            return from_sentencepiece(path.read_bytes(), eod_token)
-        return _hugging_face(path if path.is_file() else source, eod_token)
+        beside = companions.read(path.parent)
+        if path.suffix.lower() == ".json":
+            tokenizer = _hugging_face(path, eod_token, companions.named_token(beside, "eos_token"))
+        else:
+            tokenizer = from_sentencepiece(path.read_bytes(), eod_token)
+        return _with_companions(tokenizer, beside) if path.name in FILES else tokenizer
     except UserError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
         raise UserError(f"Cannot load the tokenizer {source}: {str(error).splitlines()[0]}") from None
 
 
-def _is_surely_a_path(source: str) -> bool:
-    """A Hugging Face name has at most two parts."""
-    return source.startswith(("/", ".", "~")) or source.count("/") > 1
+def load_recorded(folder: Path, record: dict[str, Any]) -> Tokenizer:
+    """The tokenizer of a folder of ours, given its `Tokenizer.record`."""
+    tokenizer = load_tokenizer(str((folder / record["file"]).absolute()), record["eod_id"])
+    return _with_companions(tokenizer, companions.checked(record.get("companions", {})))
+
+
+def _with_companions(tokenizer: Tokenizer, files: Companions) -> Tokenizer:
+    """Tokens that only these files add need rows in the model too."""
+    size = max([tokenizer.vocab_size - 1, *companions.added_tokens(files).values()]) + 1
+    return replace(tokenizer, vocab_size=size, companions=files)
 
 
 def from_sentencepiece(model: bytes, eod_token: str | int | None = None) -> Tokenizer:
@@ -65,18 +93,18 @@ def from_sentencepiece(model: bytes, eod_token: str | int | None = None) -> Toke
 
     processor = sentencepiece.SentencePieceProcessor(model_proto=model)
     vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
-    own = [processor.id_to_piece(processor.eos_id())] if processor.eos_id() >= 0 else []
+    own = processor.id_to_piece(processor.eos_id()) if processor.eos_id() >= 0 else None
     eod_id, effective = _eod(vocabulary.get, eod_token, own), model
     end, unknown_id = processor.id_to_piece(eod_id), processor.unk_id()
     if len(end) > 1 and not any(test(eod_id) for test in (processor.is_control, processor.is_byte)):
         effective = model if eod_id == unknown_id else _as_control_symbol(model, eod_id)
         processor = sentencepiece.SentencePieceProcessor(model_proto=effective)
-    spelled = [vocabulary.get(f"<0x{byte:02X}>") for byte in _SPACE_SYMBOL.encode()]
+    spelled = [vocabulary.get(f"<0x{byte:02X}>") for byte in SPACE_SYMBOL.encode()]
     # Only a model that keeps white space as it is can encode the text between the symbols on its own.
-    spells = None not in spelled and processor.normalize("a  b ") == "a  b ".replace(" ", _SPACE_SYMBOL)
+    spells = None not in spelled and processor.normalize("a  b ") == "a  b ".replace(" ", SPACE_SYMBOL)
 
     def encode(text: str) -> list[int]:
-        first, *others = text.split(_SPACE_SYMBOL) if spells else [text]
+        first, *others = text.split(SPACE_SYMBOL) if spells else [text]
         ids: list[int] = processor.encode(first)
         for other in others:
             ids += spelled + processor.encode(other)
@@ -91,7 +119,16 @@ def from_sentencepiece(model: bytes, eod_token: str | int | None = None) -> Toke
 
     size = len(vocabulary)
     return Tokenizer(
-        SENTENCEPIECE_FILE, model, effective, size, eod_id, end, encode, encode_counting_loss, spells
+        SENTENCEPIECE_FILE,
+        model,
+        effective,
+        size,
+        eod_id,
+        end,
+        encode,
+        encode_counting_loss,
+        vocabulary.copy,
+        spells,
     )
 
 
@@ -115,17 +152,10 @@ class _Spec(msgspec.Struct):
     model: _Model
 
 
-def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
+def _hugging_face(file: Path, eod_token: str | int | None, own: str | None) -> Tokenizer:
     import tokenizers
 
-    own = []
-    if isinstance(source, Path):
-        tokenizer = tokenizers.Tokenizer.from_str(source.read_text(encoding="utf-8-sig"))
-        if (settings := source.with_name("tokenizer_config.json")).is_file():
-            named = json.loads(settings.read_bytes()).get("eos_token")
-            own = [named["content"] if isinstance(named, dict) else named]
-    else:
-        tokenizer = tokenizers.Tokenizer.from_pretrained(source)
+    tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # "<|endoftext|>" in a document stays text
@@ -154,7 +184,17 @@ def _hugging_face(source: Path | str, eod_token: str | int | None) -> Tokenizer:
             lost += sum(len(text[start:stop].strip()) for start, stop in spans)
         return ids, lost
 
-    return Tokenizer(HUGGING_FACE_FILE, saved, effective, size, eod_id, end, encode, encode_counting_loss)
+    return Tokenizer(
+        HUGGING_FACE_FILE,
+        saved,
+        effective,
+        size,
+        eod_id,
+        end,
+        encode,
+        encode_counting_loss,
+        tokenizer.get_vocab,
+    )
 
 
 def _make_safe(tokenizer: Any, end: str, eod_id: int) -> bool:
@@ -181,10 +221,10 @@ def _make_safe(tokenizer: Any, end: str, eod_id: int) -> bool:
     return changed
 
 
-def _eod(id_of: Callable[[str], int | None], wanted: str | int | None, own: list[str]) -> int:
+def _eod(id_of: Callable[[str], int | None], wanted: str | int | None, own: str | None) -> int:
     if isinstance(wanted, int):
         return wanted
-    for token in [wanted] if wanted else [*_END_TOKENS[:2], *filter(None, own), *_END_TOKENS[2:]]:
+    for token in [wanted] if wanted else [*_END_TOKENS[:2], *filter(None, [own]), *_END_TOKENS[2:]]:
         if (found := id_of(token)) is not None:
             return found
     if wanted:

@@ -10,11 +10,11 @@ from megatron_patches import __version__
 from megatron_patches.atomic_dir import require_free, staged_folder
 from megatron_patches.balancers import BALANCERS
 from megatron_patches.checkpoint import find, verify
-from megatron_patches.data.tokenizer import SENTENCEPIECE_FILE, Tokenizer
+from megatron_patches.data.tokenizer import Tokenizer
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.export.checkpoint import Checkpoint
 from megatron_patches.export.shards import Shards, parse_size
-from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer, tokenizer_files
+from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer, token_ids, tokenizer_files
 from megatron_patches.formats import RUN
 from megatron_patches.model.huggingface import Mapping, options_of, to_hugging_face
 from megatron_patches.runs.folder import CHECKPOINTS
@@ -51,7 +51,7 @@ def export_run(
     if "biased" not in info and settings["balancer"] not in BALANCERS:
         raise UserError(f"{run} has the balancer '{settings['balancer']}', which is newer than this release.")
     biased = info["biased"] if "biased" in info else BALANCERS[settings["balancer"]].biased
-    codec = find_tokenizer(run, info, tokenizer, eod_token)
+    codec = find_tokenizer(run, info.get("tokenizer"), tokenizer, eod_token)
 
     def export(path: Path) -> list[str]:
         checkpoint = Checkpoint(path)
@@ -109,9 +109,14 @@ def _mapping(
         stock=False,
     )
     origin = {"version": __version__, "balancer": settings["balancer"]}
+    code = mapping.config["auto_map"]
+    for auto in ("Model", "ModelForSequenceClassification"):
+        code[f"Auto{auto}"] = code["AutoModelForCausalLM"].replace(
+            "ForCausalLM", auto.removeprefix("Model") or auto
+        )
     mapping.config |= {
         "dtype": dtype or options_of(checkpoint.model)["params_dtype"].removeprefix("torch."),
-        "eos_token_id": codec.eod_id if codec else settings.get("megatron.null_tokenizer_eod_id"),
+        **(token_ids(codec) if codec else {"eos_token_id": settings.get("megatron.null_tokenizer_eod_id")}),
         "id_balancing": {"format": FORMAT, **origin, "step": find.step_of(checkpoint.path)},
     }
     return mapping
@@ -120,11 +125,15 @@ def _mapping(
 def _write_small_files(folder: Path, config: dict[str, Any], codec: Tokenizer | None) -> None:
     # A document follows the end token of the one before, so that token also starts an empty prompt.
     generation = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), config["eos_token_id"])
+    if codec:
+        ends = list(dict.fromkeys((config["eos_token_id"], codec.eod_id)))
+        generation = {"bos_token_id": codec.eod_id, "eos_token_id": ends if ends[1:] else ends[0]}
+        generation["pad_token_id"] = config["pad_token_id"]
     files: dict[str, Any] = {"config.json": config, "generation_config.json": generation}
     for path in (*REMOTE.glob("*.py"), *REMOTE.glob("tasks/*.yaml")):
-        if path.name != SENTENCEPIECE_CODE or (codec and codec.file_name == SENTENCEPIECE_FILE):
+        if path != SENTENCEPIECE_CODE:
             files[str(path.relative_to(REMOTE))] = path.read_bytes()
-    files |= tokenizer_files(codec, config["max_position_embeddings"]) if codec else {}
+    files |= tokenizer_files(codec, config["max_position_embeddings"], False) if codec else {}
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         data = content if isinstance(content, bytes) else json.dumps(content, indent=2).encode()

@@ -30,7 +30,7 @@ from megatron_patches.megatron_args import (
     support,
     table,
 )
-from megatron_patches.megatron_args.balancer_flags import refuse_unsupported
+from megatron_patches.megatron_args.balancer_flags import prepare_routers, refuse_unsupported
 from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, parse, read_flags
 from megatron_patches.megatron_args.identity import RunIdentity
@@ -107,6 +107,7 @@ def build_job(
                 for name, value in kept.items()
             ]
             args, flags = parse(flags | dict.fromkeys(kept), defaults=kept), flags | kept
+        prepare_routers(args, flags)
         refuse_unsupported(args, config.balancer)
         _prepare_skipped_steps(args)
         documents.apply_patches(args, causal_attention)

@@ -103,3 +103,33 @@ def saved_weights(folder):
     from safetensors.torch import load_file
 
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def chat_tokenizer(folder, texts, start_token=False):
+    """A chat model's tokenizer of 304 tokens, as transformers saves it."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    trainer = trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(texts, trainer)
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    backend.add_tokens(["<think>"])
+    named = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    named |= {"bos_token": "<|im_start|>", "add_bos_token": True} if start_token else {}
+    templates = {"default": TEMPLATE, "tool_use": "{{ tools }}"}
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=templates, **named).save_pretrained(
+        folder
+    )
+    return folder

@@ -49,6 +49,7 @@ def test_each_balancer(seed, tmp_path, architecture, balancer):
 
 
 GROUPS = megatron(moe_router_num_groups=3, moe_router_group_topk=2, moe_router_topk=4)
+SOFTMAX = megatron(moe_router_score_function="softmax")
 OPTIONS = {
     "groups, scaling, tied, a dense layer, stretched rope, padding": (
         "balancer.ki=0.3",
@@ -63,6 +64,14 @@ OPTIONS = {
     ),
     "softmax before top-K, in groups": ("balancer=aux_loss", *GROUPS, *megatron(moe_router_pre_softmax=True)),
     "softmax after top-K, in groups": ("balancer=aux_loss", *GROUPS),
+    "softmax with a bias, in groups": ("balancer.ki=0.3", *GROUPS, *SOFTMAX),
+    "softmax before top-K with a bias": (
+        "balancer.ki=0.3",
+        *GROUPS,
+        *SOFTMAX,
+        *megatron(moe_router_pre_softmax=True),
+    ),
+    "sqrtsoftplus": ("balancer.ki=0.3", *megatron(moe_router_score_function="sqrtsoftplus")),
     "quantile with scaling": ("balancer=quantile", *megatron(moe_router_topk_scaling_factor=2.5)),
     "Megatron's kernels, attention first, a short convolution": (
         "kernels=megatron",

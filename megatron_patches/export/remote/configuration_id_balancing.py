@@ -1,9 +1,9 @@
-"""The configs of a model that `idbal export` wrote: transformers' Qwen configs, and how to route."""
+"""The configs of a model that `idbal export` wrote: transformers' own, and how to route."""
 
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
-from transformers import Qwen3NextConfig, Qwen4ExpTextConfig
+from transformers import DeepseekV3Config, Glm4MoeConfig, Qwen3MoeConfig, Qwen3NextConfig, Qwen4ExpTextConfig
 
 
 @strict
@@ -12,6 +12,29 @@ class IDBalancingQwen3NextConfig(Qwen3NextConfig):
 
     #: `score_function`, `biased`, `scaling_factor`, `groups` and `groups_per_token`.
     router: dict | None = None
+
+
+@strict
+class IDBalancingQwen3MoeConfig(Qwen3MoeConfig):
+    model_type = "id_balancing_qwen3_moe"
+
+    router: dict | None = None
+
+
+@strict
+class IDBalancingGlm4MoeConfig(Glm4MoeConfig):
+    model_type = "id_balancing_glm4_moe"
+
+    router: dict | None = None
+
+
+@strict
+class IDBalancingDeepseekV3Config(DeepseekV3Config):
+    model_type = "id_balancing_deepseek_v3"
+
+    router: dict | None = None
+    #: Of the two norms inside attention. The base class fixes it at this value.
+    latent_norm_eps: float = 1e-6
 
 
 @strict
