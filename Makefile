@@ -16,13 +16,13 @@ ifneq ($(PIP_INDEX_URL),)
 export UV_DEFAULT_INDEX ?= $(PIP_INDEX_URL)
 endif
 
-.PHONY: demo test test-te test-newest test-versions test-megatron test-matrix test-slurm soak lint install dev constraints
+.PHONY: demo test test-te test-newest test-versions test-megatron test-trl test-matrix test-slurm soak lint install dev constraints
 
 demo: install
 	@$(BIN)/idbal demo
 
 test: dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron or te)"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (matrix or slurm or newest or versions or megatron or trl or te)"
 
 test-te: dev $(TE)
 	$(BIN)/pytest -n 2 --dist worksteal -m "te and not matrix"
@@ -35,6 +35,9 @@ test-versions: dev
 
 test-megatron: dev
 	$(BIN)/pytest -m megatron
+
+test-trl: dev
+	$(BIN)/pytest -m trl
 
 test-matrix: dev $(TE)
 	$(BIN)/pytest -m matrix

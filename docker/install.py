@@ -25,6 +25,7 @@ THE_CONTAINERS_OWN = re.compile(r"(py)?torch(-triton)?|triton|numpy|apex|(nvidia
 #: These ask for torch or Triton by name, so pip must not look at their requirements.
 WITHOUT_REQUIREMENTS = {
     "megatron-core": ["packaging>=24.2"],
+    "emerging-optimizers": ["absl-py"],
     "fla-core": ["einops"],
     "flash-qla": [],
     "tilelang": [

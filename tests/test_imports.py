@@ -18,7 +18,7 @@ LAYERS = """
     loggers report megatron_args local_runner
     model integrations
     export
-    hooks
+    hooks optimizer
     train
     plan inspection study demo
     check

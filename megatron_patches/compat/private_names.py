@@ -18,6 +18,7 @@ USED = {
     "torch.utils": ("_pytree", "_python_dispatch"),
     "torch.utils._python_dispatch": ("_disable_current_modes",),
     f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": ("_get_model_param_range_map",),
+    f"{_CORE}.optimizer.emerging_optimizers": ("_EMERGING_OPTIMIZERS",),
     f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),
     f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
     f"{_LAYERS}.moe.router:TopKRouter": ("_maintain_float32_expert_bias",),
@@ -28,6 +29,7 @@ USED = {
 
 #: Methods that we override or wrap, and that their owner must go on calling.
 OVERRIDDEN = {
+    "emerging_optimizers.orthogonalized_optimizers:OrthogonalizedOptimizer": ("_init_group", "orthogonalize"),
     f"{_CORE}.datasets.gpt_dataset:GPTDataset": ("_query_document_sample_shuffle_indices",),
     f"{_CORE}.models.gpt:GPTModel": ("_preprocess", "_postprocess", "compute_language_model_loss"),
     f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": (

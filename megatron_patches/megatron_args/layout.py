@@ -6,7 +6,7 @@ import shlex
 from itertools import accumulate, product
 
 from megatron_patches.errors import UserError
-from megatron_patches.megatron_args import batches
+from megatron_patches.megatron_args import batches, muon
 from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import CP, EP, ETP, PP, TP, parallel_sizes
@@ -38,6 +38,7 @@ _POSITIVE = (
         "recompute_num_layers",
         "make_vocab_size_divisible_by",
     ),
+    *("muon_num_ns_steps", "muon_extra_scale_factor"),
 )
 _NOT_NEGATIVE = (
     *("lr", "min_lr", "weight_decay", "clip_grad", "lr_warmup_iters", "eval_iters", "eval_interval"),
@@ -58,6 +59,7 @@ def check_values(flags: Flags) -> None:
     rules = (
         (_POSITIVE, lambda value: value > 0, "be positive"),
         (_NOT_NEGATIVE, lambda value: value >= 0, "not be negative"),
+        (("muon_momentum",), lambda value: 0 <= value < 1, "be at least 0 and less than 1"),
         (_FRACTIONS, lambda value: 0 <= value <= 1, "be between 0 and 1"),
         (
             ("moe_router_topk",),
@@ -77,6 +79,7 @@ def check_values(flags: Flags) -> None:
             if name in given and not holds(given[name]):
                 raise UserError(f"megatron.{name} must {requirement}, got {given[name]}.")
     _check_length(given)
+    muon.refuse_unsupported(given)
 
 
 def _check_length(given: Flags) -> None:

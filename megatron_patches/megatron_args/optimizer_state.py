@@ -4,9 +4,11 @@ from argparse import Namespace
 from pathlib import Path
 
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 
 from megatron_patches.checkpoint.resharding import refusal, saved_config
-from megatron_patches.megatron_args import table
+from megatron_patches.errors import UserError
+from megatron_patches.megatron_args import muon, table
 
 
 def check_optimizer_can_load(checkpoint: Path, args: Namespace) -> None:
@@ -25,6 +27,22 @@ def check_optimizer_can_load(checkpoint: Path, args: Namespace) -> None:
     settings = [name for name in settings if not table.entry(name).is_idle(vars(args))]
     if changes := _changes(saved, args, settings):
         raise refusal(checkpoint, f"it holds other settings ({', '.join(changes)})", flat=False)
+
+
+def check_muon_can_load(checkpoint: Path) -> None:
+    """Refuse the state of Megatron's plain Muon, which takes other weights, and of a later release's."""
+    common = dist_checkpointing.load_common_state_dict(str(checkpoint))
+    if (
+        getattr(common.get("args"), "optimizer", None) not in ("muon", "dist_muon")
+        or "optimizer" not in common
+    ):
+        return  # `check_layout_can_load` and `check_optimizer_can_load` name these
+    if muon.STATE_FORMAT not in (value for value in nested_values(common) if isinstance(value, str)):
+        raise UserError(
+            f"The optimizer state of {checkpoint} is from another Muon, which divides the weights between "
+            "Muon and AdamW differently. Go on with a fresh optimizer in a new run.dir: "
+            f"megatron.load={checkpoint.parent} megatron.no_load_optim=true"
+        )
 
 
 def _changes(saved: Namespace, args: Namespace, names: list[str]) -> list[str]:

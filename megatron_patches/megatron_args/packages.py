@@ -34,11 +34,6 @@ def needs(user: Flags) -> Iterator[Need]:
     for flag, module, package in _OF_SWITCHES:
         if user.get(flag):
             yield Need(flag, package, _has(module), f"megatron.{flag}=null")
-    if args.optimizer not in ("adam", "sgd"):
-        from megatron.core.optimizer.emerging_optimizers import HAVE_EMERGING_OPTIMIZERS as imports
-
-        package = "a release of emerging-optimizers that has legacy_soap"
-        yield Need("optimizer", package, imports, "megatron.optimizer=adam")
     if args.moe_token_dispatcher_type == "flex" and args.moe_flex_dispatcher_backend != "ncclep":
         instead = "megatron.moe_token_dispatcher_type=alltoall"
         yield Need("moe_token_dispatcher_type", "DeepEP", _has("deep_ep"), instead)

@@ -169,8 +169,8 @@
    flags: mtp_kd_logit_temperature mtp_kd_loss_scale}
 
 # The optimizer and its schedule.
-# Another optimizer would take a stack of experts for one matrix.
-- {role: training, resume: fixed, optimizer: kind, stock: experts, flags: optimizer=adam|sgd}
+# The others take no stack of experts. megatron_args/muon.py has what Muon refuses.
+- {role: training, resume: fixed, optimizer: kind, stock: experts, flags: optimizer=adam|sgd|lion|muon}
 - {role: training, resume: fixed, optimizer: rate, flags: lr min_lr decoupled_lr}
 - {role: training, resume: fixed, optimizer: rate, needs: [decoupled_lr], flags: decoupled_min_lr}
 - {role: training, resume: fixed, optimizer: settings, needs: [optimizer!=sgd|lion],
@@ -179,11 +179,11 @@
 - {role: training, resume: fixed, optimizer: settings, needs: [optimizer=lion, muon_scalar_optimizer=lion],
    flags: lion_beta1 lion_beta2}
 - {role: training, resume: fixed, optimizer: settings, needs: [&muon optimizer=muon|dist_muon|adaptive_muon],
-   flags: muon_momentum}
+   flags: muon_momentum muon_scalar_optimizer moe_router_skip_muon}
 - {role: training, resume: fixed, needs: [*muon],
    flags: muon_split_qkv muon_split_qkv_per_head muon_split_mla_qkv muon_nesterov muon_scale_mode
      muon_fp32_matmul_prec muon_coefficient_type muon_num_ns_steps muon_tp_mode muon_ns_batch_size
-     muon_use_syrk muon_concurrent_groups muon_extra_scale_factor muon_scalar_optimizer moe_router_skip_muon}
+     muon_use_syrk muon_concurrent_groups muon_extra_scale_factor}
 - {role: training, resume: fixed,
    flags: weight_decay weight_decay_incr_style start_weight_decay end_weight_decay apply_wd_to_qk_layernorm
      rmsnorm_weight_decay_mult clip_grad embedding_min_norm lr_decay_style lr_decay_iters lr_decay_samples

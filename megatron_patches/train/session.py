@@ -12,6 +12,7 @@ from megatron.core.enums import ModelType
 from megatron.training import global_vars, pretrain
 from megatron.training.callbacks import Callback, CallbackContext
 
+from megatron_patches import optimizer
 from megatron_patches.checkpoint import collective, find, repair, resharding
 from megatron_patches.compat import async_worker, upstream
 from megatron_patches.data import checks
@@ -20,7 +21,7 @@ from megatron_patches.hooks import BalancerCallback
 from megatron_patches.loggers.console import Progress
 from megatron_patches.loggers.run_log import RunLog
 from megatron_patches.loggers.wandb_session import open_wandb
-from megatron_patches.megatron_args import async_save, batches, stages
+from megatron_patches.megatron_args import async_save, batches, optimizer_state, stages
 from megatron_patches.megatron_args.identity import public_arguments
 from megatron_patches.megatron_args.recipe import DATA_CACHE
 from megatron_patches.runs.folder import CHECKPOINTS
@@ -54,6 +55,7 @@ class Session(Callback):
         async_save.refuse_if_impossible(vars(job.args), bool(job.hardware.gpu))
         if self.is_owner:
             self._claim_folder()
+        optimizer.install(job.run_config)
         global_vars.set_run_config(job.run_config)
         if job.args.train_samples and job.args.step_batch_size_schedule:
             upstream.set_steps_of_sample_schedule(self.last_step)
@@ -126,6 +128,8 @@ class Session(Callback):
     def _claim_folder(self) -> None:
         job = self.job
         start.check_start(job.config, job.flags, self.prefixes)
+        if job.args.optimizer == "muon" and (continued := start.continued_checkpoint(job.config, job.flags)):
+            optimizer_state.check_muon_can_load(continued)
         flags, resolved = identity.identity_of(job), replace(job.config, megatron=job.resolved_flags())
         self.datasets.fingerprints = identity.fingerprints(job)
         content = identity.content(job, self.datasets.fingerprints)

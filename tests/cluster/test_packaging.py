@@ -45,9 +45,9 @@ def test_the_image_installs_every_dependency_but_never_torch_or_triton():
     installer = runpy.run_path(ROOT / "docker/install.py")
     resolved, alone = installer["requirements"]()
     names, pinned = set(map(installer["name_of"], resolved)), (ROOT / "constraints.txt").read_text().split()
-    assert {"wandb", "omegaconf", "einops"} <= names <= {pin.partition("==")[0] for pin in pinned}
-    assert not names & {"torch", "triton", "numpy", "megatron-core", "fla-core"}
-    assert len(alone) == 5 and set(alone) <= set(pinned)
+    assert {"wandb", "omegaconf", "einops", "absl-py"} <= names <= {pin.partition("==")[0] for pin in pinned}
+    assert not names & {"torch", "triton", "numpy", "megatron-core", "fla-core", "emerging-optimizers"}
+    assert len(alone) == 6 and set(alone) <= set(pinned)
     assert {"torch", "numpy"} <= set(map(installer["name_of"], installer["containers_own"]()))
 
 
