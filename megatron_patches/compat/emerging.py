@@ -7,6 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
 from megatron_patches.compat.patch import around, replace
 
 
@@ -15,6 +18,8 @@ def adapt_emerging_optimizers() -> None:
     """Apply the patches that every optimizer but Adam and SGD needs."""
     import_the_published_release()
     run_layer_wise_in_fp32()
+    if not torch.cuda.is_available():
+        gather_uneven_sizes_on_gloo()
 
 
 def import_the_published_release() -> None:
@@ -51,6 +56,21 @@ def run_layer_wise_in_fp32() -> None:
         original(chain, optimizers, as_bf16, *args, **kwargs)
         for optimizer in (chain, *chain.chained_optimizers):
             optimizer.config = config
+
+
+def gather_uneven_sizes_on_gloo() -> None:
+    """Gather tensors of unequal sizes by broadcasts, as NCCL does. The compact layout needs it."""
+
+    @around(dist, "all_gather", "tensor_list", "tensor", "group", "async_op")
+    def gather(
+        original: Callable[..., Any], slots: Any, own: Any, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if all(slot.shape == own.shape for slot in slots):
+            return original(slots, own, group, async_op)
+        slots[dist.get_rank(group)].copy_(own)
+        for rank, slot in enumerate(slots):
+            dist.broadcast(slot, group=group, group_src=rank)
+        return None
 
 
 def replace_muon(

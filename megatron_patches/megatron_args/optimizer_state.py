@@ -29,8 +29,10 @@ def check_optimizer_can_load(checkpoint: Path, args: Namespace) -> None:
         raise refusal(checkpoint, f"it holds other settings ({', '.join(changes)})", flat=False)
 
 
-def check_muon_can_load(checkpoint: Path) -> None:
+def check_muon_can_load(checkpoint: Path, args: Namespace) -> None:
     """Refuse the state of Megatron's plain Muon, which takes other weights, and of a later release's."""
+    if args.optimizer != "muon":
+        return
     common = dist_checkpointing.load_common_state_dict(str(checkpoint))
     if (
         getattr(common.get("args"), "optimizer", None) not in ("muon", "dist_muon")

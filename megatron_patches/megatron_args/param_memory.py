@@ -25,7 +25,10 @@ def element_bytes(flags: Flags) -> int:
 
 
 def memory_bytes(flags: Flags, replicas: int) -> ParameterBytes:
-    """For a parameter that `replicas` ranks hold, the bytes on each of them."""
+    """For a parameter that `replicas` ranks hold, the bytes on each of them.
+
+    Under Muon this is a lower bound: plan/muon.py adds AdamW's weights, and uneven shares.
+    """
     weights = element_bytes(flags)
     summed_in_fp32 = flags.get("accumulate_allreduce_grads_in_fp32") or (
         flags.get("bf16") and not flags.get("grad_reduce_in_bf16") and _width(flags, "main_grads_dtype") == 4

@@ -128,8 +128,8 @@ class Session(Callback):
     def _claim_folder(self) -> None:
         job = self.job
         start.check_start(job.config, job.flags, self.prefixes)
-        if job.args.optimizer == "muon" and (continued := start.continued_checkpoint(job.config, job.flags)):
-            optimizer_state.check_muon_can_load(continued)
+        if continued := start.continued_checkpoint(job.config, job.flags):
+            optimizer_state.check_muon_can_load(continued, job.args)
         flags, resolved = identity.identity_of(job), replace(job.config, megatron=job.resolved_flags())
         self.datasets.fingerprints = identity.fingerprints(job)
         content = identity.content(job, self.datasets.fingerprints)
