@@ -23,14 +23,15 @@ class BiasState(NamedTuple):
 class Balancer[State, Stats]:
     """A pure rule. `State` is a named tuple of fp32 tensors, each with the layers on its first axis.
 
-    A token takes the K experts with the largest `sigmoid(logits) + state.bias`. `Stats` is what
-    `statistics` asks for, or None. Nothing here changes its arguments, communicates or waits for the device.
+    A token takes the K experts with the largest `scores + state.bias`. `Stats` is what `statistics` asks
+    for, or None. Nothing here changes its arguments, communicates or waits for the device.
     """
 
     #: Names the rule's state in checkpoints. A subclass that sets none gets its class's name.
     name: ClassVar[str]
     #: Whether the routers add a bias to their scores.
     biased: ClassVar[bool] = True
+    #: The routers', unless the user or a checkpoint names another.
     score_function: ClassVar[str] = "sigmoid"
     #: The fields that a gain schedule multiplies.
     gains: ClassVar[tuple[str, ...]] = ()

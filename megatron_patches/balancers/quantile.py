@@ -48,7 +48,11 @@ class QuantileBalancer(Balancer[BiasState, Tensor]):
 
     @staticmethod
     def bounds(bias_LE: Tensor) -> Tensor:
-        """[L, 2]: the range of the histogram, which holds every `a_t - s_tj` of sigmoid scores."""
+        """[L, 2]: the range of the histogram, which holds every `a_t - s_tj` of sigmoid scores.
+
+        Unbounded scores can lie outside. They count in the outer bins, which leaves a quantile within the
+        range as it is. For one beyond, the bias moves to the edge, and the next step's range is wider.
+        """
         return torch.stack((bias_LE.amin(-1) - 1, bias_LE.amax(-1) + 1), dim=-1)
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ class FrozenBalancer(Balancer[BiasState, None]):
 
 @dataclass(frozen=True)
 class NoBalancer(Balancer[BiasState, None]):
-    """Sigmoid scores with no bias and no auxiliary loss."""
+    """No bias and no auxiliary loss."""
 
     name = "none"
     if_lagging = "Use balancer=id."

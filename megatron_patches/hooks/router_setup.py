@@ -52,7 +52,7 @@ class RouterSetup:
         #: Whether the routers have a bias, and whether they fill a histogram.
         self.has_bias, self.has_histogram = (
             router_flags.has_bias(settings),
-            settings[KIND] == "quantile_balancing",
+            settings[KIND] == router_flags.QUANTILE,
         )
         self._settings = settings
 
@@ -76,7 +76,10 @@ class RouterSetup:
         return lines
 
     def check(self, routers: list[Any]) -> None:
-        """Refuse routers that were built from other settings than these."""
+        """Once the model is built: refuse routers that have other settings than these."""
+        if not self._is_resolved and self._settings[SCORES] == "softmax":
+            # A script that reads this from its checkpoint would fail before it could make the callback.
+            setattr(global_vars.get_args(), BIAS, False)
         for router in (router for router in routers if not router.is_hash_layer):
             parts = router.expert_bias is not None, router.qb_histogram is not None
             other = [k for k, value in self._settings.items() if plain(getattr(router.config, k)) != value]

@@ -58,6 +58,7 @@ class Attachment:
             except BaseException:
                 for bias, before in biases:
                     bias.data = before
+                setup.model.remove_added_biases()
                 raise
             self._hooks: ExitStack | None = hooks.pop_all()
         self._slot.put()
@@ -101,6 +102,8 @@ class Attachment:
 
     def _install(self, hooks: ExitStack) -> None:
         setup, model, ranks = self._setup, self._setup.model, self._setup.ranks
+        if setup.config.balancer.biased:
+            model.add_biases()
         counters = list(model.install(hooks, lambda: self._passes.calls))
         rule, shape = setup.config.balancer, (setup.experts, setup.topk)
         controller = self._controller = Controller(counters, rule, *shape, setup.device, ranks.group)
@@ -195,8 +198,12 @@ class Attachment:
         names = ours if self._has_rule_state else ["bias"]
         if any(name not in saved.tensors or saved.tensors[name].shape != ours[name].shape for name in names):
             raise UserError("The optimizer's state holds the balancer of a model with other routers.")
-        if self._has_rule_state:
-            tensors = {name: saved.tensors[name].to(controller.device) for name in ours}
+        model = self._setup.model
+        if model.routers and not model.biases() and saved.tensors["bias"].any():
+            raise model.refusal("it was trained with a bias, and its routers have none. Use frozen.")
+        # A model that was loaded before it had our bias has passed over the one in its checkpoint.
+        if self._has_rule_state or (saved.step > 0 and model.given_a_bias):
+            tensors = {name: saved.tensors[name].to(controller.device) for name in names}
             controller.state = controller.state._replace(**tensors)
             controller.write_biases()
         self._run_id, self.step, self._loaded, self._is_running = saved.run_id, saved.step, text, False

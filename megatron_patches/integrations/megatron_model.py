@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from megatron.core import __version__
 from megatron.core.utils import get_model_config
 from torch import Tensor, nn
 
 from megatron_patches.balancers import Balancer
 from megatron_patches.balancing import RouterCounter
+from megatron_patches.compat.softmax_bias import choose_with_softmax_bias
 from megatron_patches.integrations.forward_passes import Call
 from megatron_patches.integrations.megatron_routers import find_routers, moe_layers
 from megatron_patches.integrations.model_adapter import ModelAdapter
@@ -32,7 +34,8 @@ class MegatronModel(ModelAdapter):
         self.routers = list(self._routers)
         configs = [router.config for router in self._routers]
         self.shapes = {(router.num_experts, router.topk) for router in self._routers}
-        self.score_functions = {router.score_function for router in self._routers}
+        # A softmax router's scores are scaled logits here, which suit every rule as sigmoids do.
+        self.score_functions = {router.score_function for router in self._routers} - {"softmax"}
         self.is_group_limited = any(config.moe_router_group_topk for config in configs)
         for config in configs or [get_model_config(chunks[0])]:
             self.expert_ranks = config.expert_model_parallel_size
@@ -46,13 +49,32 @@ class MegatronModel(ModelAdapter):
         return [router.expert_bias for router in self._routers if router.expert_bias is not None]
 
     def check_rule(self, rule: Balancer) -> None:
-        learned = [router for router in self._routers if not getattr(router, "is_hash_layer", False)]
-        if rule.biased and any(router.expert_bias is None for router in learned):
+        if rule.biased and any(router.score_function != "softmax" for router in self._without_bias()):
             raise self.refusal(
-                "its routers have no bias. Build it with moe_router_enable_expert_bias=True and "
-                "moe_router_score_function='sigmoid', or only record its loads, with balancer none."
+                "its routers have no bias. Build it with moe_router_enable_expert_bias=True, or only record "
+                "its loads, with balancer none."
             )
         super().check_rule(rule)
+
+    def add_biases(self) -> None:
+        """Megatron builds no softmax router with a bias. One of zero leaves its routing as it is."""
+        self.given_a_bias = self._without_bias()
+        for router in self.given_a_bias:
+            del router.expert_bias
+            router.register_buffer(
+                "expert_bias", router.weight.new_zeros(router.num_experts, dtype=torch.float32)
+            )
+        if any(router.score_function == "softmax" for router in self._routers):
+            choose_with_softmax_bias()
+
+    def remove_added_biases(self) -> None:
+        for router in self.given_a_bias:
+            del router.expert_bias
+            router.expert_bias = None
+
+    def _without_bias(self) -> list[Any]:
+        learned = (router for router in self._routers if not getattr(router, "is_hash_layer", False))
+        return [router for router in learned if router.expert_bias is None]
 
     def install(self, hooks: ExitStack, calls: Callable[[], list[Call]]) -> Sequence[RouterCounter]:
         counters = find_routers(self.chunks)

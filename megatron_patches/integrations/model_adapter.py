@@ -19,16 +19,22 @@ LARGEST_SOFTMAX_GAIN, ADVISED_SOFTMAX_GAIN = 0.1, 0.04
 
 
 class ModelAdapter(ABC):
-    """Making one finds this rank's routers, or refuses the model. Only `install` changes anything."""
+    """Making one finds this rank's routers, or refuses the model.
+
+    Only `add_biases` and `install` change it.
+    """
 
     #: The model's name in messages and in the run folder.
     name: str
     routers: list[nn.Module]
     #: Each router's number of experts and of choices.
     shapes: set[tuple[int, int]]
+    #: What the routers add their bias to, unless that suits every rule.
     score_functions: set[str]
     #: Whether some router takes other experts than the K with the largest biased scores.
     is_group_limited: bool
+    #: The routers that have their bias from `add_biases`.
+    given_a_bias: Sequence[Any] = ()
     expert_ranks = 1
     #: The rank that such scripts log on.
     logging_rank = 0
@@ -47,6 +53,12 @@ class ModelAdapter(ABC):
     @abstractmethod
     def note_loss(self, call: Call, output: Any) -> None:
         """If this call has computed a loss, add it to the call's pass."""
+
+    def add_biases(self) -> None:  # noqa: B027
+        """Give a bias to the routers that can take one and have none. It stays after a `detach`."""
+
+    def remove_added_biases(self) -> None:  # noqa: B027
+        """Undo `add_biases`."""
 
     def refusal(self, reason: str) -> UserError:
         return UserError(f"Cannot attach to {self.name}: {reason}")

@@ -75,12 +75,13 @@ def _install(config: Config, script: str) -> Any:
     """Adapt Megatron to this machine, and add the balancer and a watch that it is used."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    from megatron_patches.compat import upstream
+    from megatron_patches.compat import softmax_bias, upstream
     from megatron_patches.hardware import choose_hardware
     from megatron_patches.train.adapt import adapt_megatron
 
     hardware = choose_hardware(config.device)
     adapt_megatron(hardware)
+    softmax_bias.allow_softmax_bias_in_config()  # the script may ask for the bias itself
     if not hardware.gpu and os.environ.get("RANK", "0") == "0":
         print("Running on the CPU; the script needs --distributed-backend gloo.", file=sys.stderr)
 

@@ -178,16 +178,16 @@ def test_a_default_that_would_be_ignored_is_refused():
     assert make_dataclass("Gentle", [("ki", float, 1e-4)], bases=(IDBalancer,), frozen=True)().ki == 1e-4
 
 
-def test_another_score_function_is_measured_on_megatrons_routers_and_refused_by_train():
+def test_another_score_function_is_measured_and_one_that_megatron_lacks_is_refused():
     from megatron_patches.integrations.megatron_routers import MegatronRouterCounter
-    from megatron_patches.megatron_args.balancer_flags import router_settings
+    from megatron_patches.megatron_args.router_flags import router_settings
 
     counter = SimpleNamespace(router=SimpleNamespace(gating=torch.clone, score_function="sqrtsoftplus"))
     np.testing.assert_allclose(
         MegatronRouterCounter.scores(counter, torch.zeros(1, 4)), np.log(2) ** 0.5, 1e-6
     )
     with pytest.raises(UserError, match="only through attach"):
-        router_settings(type("Soft", (Balancer,), {"score_function": "sqrtsoftplus"})())
+        router_settings(type("Raw", (Balancer,), {"score_function": "logits"})())
 
 
 class DividesByZero(Balancer):

@@ -28,7 +28,11 @@ LAYOUTS = {
     "vp": {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2, "num_layers": 4}
     | {"moe_expert_capacity_factor": 0.5},
     "dp": {"bf16": True, "params_dtype": torch.bfloat16},
+    "softmax": {"moe_router_score_function": "softmax", "moe_router_enable_expert_bias": False}
+    | {"moe_router_load_balancing_type": "seq_aux_loss", "moe_aux_loss_coeff": 1e-4}
+    | {"moe_router_pre_softmax": True, "moe_router_topk_scaling_factor": 2.0},
 }
+LOADING_FIRST = ("tp", "softmax")
 
 
 def adapt_to_the_cpu():
@@ -120,6 +124,9 @@ class Job:
             if router.config.moe_expert_capacity_factor:
                 keys = logits.detach().sigmoid().view(-1, EXPERTS) + router.expert_bias
                 asked = keys >= keys.topk(TOPK).values[:, -1:]
+            if router.score_function == "softmax" and router.expert_bias is not None:
+                keys = logits.detach().view(-1, EXPERTS) / 4 + router.expert_bias
+                assert torch.equal(chosen, keys >= keys.topk(TOPK).values[:, -1:])
             self.counts[self.step, place] += asked[self.real].sum(0).numpy()
         return probabilities, chosen
 
@@ -199,17 +206,22 @@ class Job:
 
 
 def stop_and_resume(folder, layout):
-    """One layout loads before it attaches, and the others after."""
+    """Some layouts load before they attach, and the others after."""
     first = Job(layout, seed=1)
+    own_losses = None
+    if layout == "softmax":
+        (stock := Job(layout, seed=1)).passes(1, counted=True)
+        own_losses = stock.losses[1]
     attach(first.chunks, first.optimizer, "id", folder / layout, loads_every=1, signals_every=2)
     first.train(range(1, SAVED + 1))
+    assert own_losses in (None, first.losses[1])
     first.save(saved := folder / f"{layout}-saved")
     second = Job(layout, seed=2)
-    if layout == "tp":
+    if layout in LOADING_FIRST:
         second.load(saved)
     model = second.chunks if layout == "vp" else second.chunks[0]
     attach(model, second.optimizer, "id", folder / layout, loads_every=1, signals_every=2)
-    if layout != "tp":
+    if layout not in LOADING_FIRST:
         second.load(saved)
     second.train(range(SAVED + 1, STEPS + 1))
     biases = {place: router.expert_bias.numpy() for place, router in second.routers.items()}
@@ -226,7 +238,8 @@ def main(folder, layouts):
         parallel_state.destroy_model_parallel()
         results[layout] = stop_and_resume(folder, layout)
     try:
-        attach(*build(layout, 0, moe_router_enable_expert_bias=False), "id", folder / "refused")
+        sigmoid = {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": False}
+        attach(*build(layout, 0, **sigmoid), "id", folder / "refused")
     except UserError as error:
         results["no bias"] = str(error)
     return results

@@ -48,7 +48,7 @@ def loop(folder, layouts):
 
 
 @pytest.mark.parametrize(
-    "layouts", [("ep", "pp"), pytest.param(("tp", "vp", "dp"), marks=pytest.mark.matrix)]
+    "layouts", [("ep", "pp", "softmax"), pytest.param(("tp", "vp", "dp"), marks=pytest.mark.matrix)]
 )
 def test_our_release(tmp_path, layouts):
     results = on_ranks(loop, tmp_path, layouts, ranks=2).ok().results
@@ -89,7 +89,7 @@ def older(request, tmp_path_factory):
 
 @pytest.mark.megatron
 def test_an_older_release(older, tmp_path):
-    (version, python), layouts = older, ("ep", "pp", "tp", "vp", "dp")
+    (version, python), layouts = older, ("ep", "pp", "tp", "vp", "dp", "softmax")
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
     done = python(*torchrun, "-m", "tests.integrations.megatron_loop", tmp_path, *layouts, cwd=tmp_path)
     assert done.returncode == 0, done.stderr[-5000:]

@@ -141,13 +141,35 @@ def check_route(tokens, experts, topk, hidden, biased, **kind):
     compare(lambda *both: route(*both, bias, topk)[0], plain, inputs, [1], kind["dtype"])
 
 
+def check_route_of_recipe(experts, topk, softmax, groups, kept, **kind):
+    torch.manual_seed(0)
+    inputs = [leaf(6, 16, **kind), leaf(experts, 16, scale=0.25, **kind)]
+    bias = torch.randn(experts, device=kind["device"]) * 0.1 - 2
+    recipe = (bias, topk, softmax, (groups, kept))
+    chosen, logits = route(*inputs, *recipe)[1], inputs[0].double() @ inputs[1].double().T
+    size = experts // groups
+    for keys, found in zip(
+        ((logits / 4 if softmax else logits.sigmoid()) + bias).tolist(), chosen, strict=True
+    ):
+        merits = [sum(sorted(keys[group * size :][:size])[-(topk // kept) :]) for group in range(groups)]
+        allowed = [each for each in range(experts) if merits[each // size] >= sorted(merits)[-kept]]
+        assert found.tolist() == sorted(allowed, key=keys.__getitem__, reverse=True)[:topk]
+
+    def plain(x, weight):
+        scores = ((x @ weight.T).softmax(-1) if softmax else torch.sigmoid(x @ weight.T)).gather(1, chosen)
+        return scores / scores.sum(-1, keepdim=True)
+
+    compare(lambda *both: route(*both, *recipe)[0], plain, inputs, [1], kind["dtype"])
+
+
 def check_ties_and_nans(**kind):
     x, weight = torch.zeros(4, 16, **kind), torch.ones(12, 16, **kind)
     x[3] = torch.nan
-    weights, chosen = route(x, weight, torch.zeros(12, device=kind["device"]), 3)
-    assert (chosen.sort().values.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < 12
-    torch.testing.assert_close(weights[:3], torch.full_like(weights[:3], 1 / 3))
-    assert weights[3].isnan().all()  # so that the loss shows it
+    for recipe in ((), (True, (3, 1))):
+        weights, chosen = route(x, weight, torch.zeros(12, device=kind["device"]), 3, *recipe)
+        assert (chosen.sort().values.diff() > 0).all() and chosen.min() >= 0 and chosen.max() < 12
+        torch.testing.assert_close(weights[:3], torch.full_like(weights[:3], 1 / 3))
+        assert weights[3].isnan().all()  # so that the loss shows it
 
 
 def check_loss(tokens, vocabulary, hidden, **kind):
@@ -188,6 +210,9 @@ CHECKS = {
     **{f"router, {name}": (check_route, case) for name, case in ROUTE_CASES.items()},
     "exchange, fused": (check_exchange_kernels, (13, 3, 72, 3, 5)),
     "exchange, fused, one expert a rank": (check_exchange_kernels, (8, 1, 64, 4, 1)),
+    "router, softmax": (check_route_of_recipe, (12, 3, True, 1, 1)),
+    "router, softmax in groups": (check_route_of_recipe, (12, 3, True, 3, 2)),
+    "router, DeepSeek's groups": (check_route_of_recipe, (40, 4, False, 5, 2)),
     "router, ties and NaN": (check_ties_and_nans, ()),
     **{f"loss, {name}": (check_loss, case) for name, case in LOSS_CASES.items()},
 }
