@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megatron_patches.balancers import DEFAULT_BALANCER
+from megatron_patches.config.families import MODEL_DIR
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.formats import CONFIG_FILE, RUN
 
@@ -34,7 +35,8 @@ Tree = dict[str, Any]
 
 
 def presets() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(PRESET_DIR.rglob("*.yaml"))}
+    files = *PRESET_DIR.rglob("*.yaml"), *MODEL_DIR.glob("*/sizes/*.yaml")
+    return {path.stem: path for path in sorted(files)}
 
 
 def canonical(name: object) -> str:

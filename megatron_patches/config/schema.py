@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from megatron_patches.balancers import DEFAULT_BALANCER, Balancer
 from megatron_patches.balancers.lookup import config_name, find_balancer, is_import_path
+from megatron_patches.config.families import STOCK, families, with_family_flags
 from megatron_patches.config.reader import (
     START_FLAGS,
     Tree,
@@ -21,7 +22,7 @@ from megatron_patches.config.reader import (
     merge,
     read_tree,
 )
-from megatron_patches.config.values import build, convert
+from megatron_patches.config.values import build, choose, convert
 from megatron_patches.errors import UserError, unknown
 
 
@@ -73,7 +74,8 @@ class Config:
     experiment: str = "run"
     balancer: Balancer = DEFAULT_BALANCER
     schedule: list[GainChange] = field(default_factory=list)
-    architecture: Literal["qwen3.8-next", "qwen3-next", "megatron"] = "qwen3.8-next"
+    #: That of a family in model/, or `megatron`.
+    architecture: str = "qwen3.8-next"
     #: `fused` is `auto`, with the kernels that have yet to pass and win on a GPU.
     kernels: Literal["auto", "fused", "megatron"] = "auto"
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -138,7 +140,10 @@ def build_config(tree: Tree) -> Config:
         if key not in known:
             hint = " Megatron's flags go under 'megatron:', and a balancer's settings under 'balancer:'."
             raise UserError(f"{unknown('key', key, [*known, 'extends'])}{hint}")
-    return replace(build(Config, tree, ""), balancer=balancer, schedule=schedule)
+    config = build(Config, tree, "")
+    architecture = choose(config.architecture, (*families(), STOCK), "architecture")
+    flags = with_family_flags(architecture, config.megatron)
+    return replace(config, balancer=balancer, schedule=schedule, architecture=architecture, megatron=flags)
 
 
 def config_for_script(
