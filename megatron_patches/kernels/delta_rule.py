@@ -8,6 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_patches.kernels.delta_decays import chunk_decays
+from megatron_patches.kernels.delta_rule_cpu import CpuConvolution, CpuDeltaRule
+from megatron_patches.kernels.norm_cpu import CpuL2Norm
+
+#: That of fla's `l2norm`.
+L2_EPS = 1e-6
+
 
 def causal_conv1d(
     x: Tensor,
@@ -29,6 +36,9 @@ def causal_conv1d(
         place_T = torch.arange(len(tokens), device=x.device) + gap * document_of(x, cu_seqlens).flatten()
         spaced = x.new_zeros(len(tokens) + gap * len(cu_seqlens), x.shape[-1]).index_copy(0, place_T, tokens)
         return causal_conv1d(spaced[None], weight, bias)[0][0].index_select(0, place_T).view(x.shape), None
+    if x.is_cpu:
+        out = CpuConvolution.apply(x.float(), weight.float(), None if bias is None else bias.float())
+        return out.to(x.dtype), None
     # As a 2-d convolution in channels-last layout, which is how x lies in memory.
     image = F.pad(x, (0, 0, width - 1, 0)).transpose(1, 2).unsqueeze(-1)
     out = F.conv2d(image, weight[:, None, :, None], bias, groups=len(weight))
@@ -41,11 +51,13 @@ def gated_delta_rule(
     """`S_t = e^{g_t} (I - beta_t k_t k_t') S_{t-1} + beta_t k_t v_t'` and `o_t = S_t' q_t / sqrt(d)`.
 
     Inputs are [batch, time, heads, ...]; several value heads may share a query and key head.
+    `use_qk_l2norm_in_kernel` is implemented on a CPU.
 
     Within a chunk the writes solve one triangular system, which
     Megatron's torch version eliminates row by row in Python. The state is zero at the start of each
     row, and of each document of `cu_seqlens`, which counts the rows one after the other.
     """
+    normalises = q.is_cpu and options.pop("use_qk_l2norm_in_kernel", False)
     _refuse(options)
     if (repeats := v.shape[2] // q.shape[2]) > 1:
         q, k = q.repeat_interleave(repeats, 2), k.repeat_interleave(repeats, 2)
@@ -54,40 +66,45 @@ def gated_delta_rule(
     dtype, chunk = v.dtype, 16 if q.is_cpu and key_dim <= 16 else 32
 
     def chunked(x: Tensor) -> Tensor:
-        """[chunks, batch * heads, chunk, dim]"""
+        """[chunks, batch * heads, chunk, dim], and on a CPU with the last two swapped."""
         x = F.pad(x.float(), (0, 0, 0, 0, 0, -length % chunk)) if length % chunk else x.float()
-        return x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4).flatten(1, 2).contiguous()
+        x = x.unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4)
+        return (x.mT if x.is_cpu else x).contiguous().flatten(1, 2)
 
-    causal = torch.ones(chunk, chunk, device=q.device).tril()
-    document = None if cu_seqlens is None else document_of(q, cu_seqlens)
-    q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
-    if document is None:
-        g = g.cumsum(-2)
-    else:
+    document = None
+    if cu_seqlens is not None:
+        document = document_of(q, cu_seqlens)
         # The last document also fills the last chunk.
         document = torch.cat((document, document[:, -1:].expand(-1, -length % chunk)), dim=1)
         document = document.unflatten(1, (-1, chunk, 1)).transpose(0, 1).repeat_interleave(heads, dim=1)
-        causal = causal * (document == document.mT)
-        g = (g.mT * causal).sum(-1, keepdim=True)  # not even rounding comes from another document
-    # Decays below e^-30 are nothing in fp32, and their products are denormals, which stall a CPU.
-    decay = (g - g.mT).clamp(-30, 0).exp() * causal
-    from_start, to_end = g.clamp(min=-30).exp(), decay[..., -1, :, None]
-    if document is not None:
-        from_start = from_start * (document == document.roll(1, 0)[..., -1:, :])
+    if q.is_cpu:
+        q, k, *rest = map(chunked, (q, k, v, g[..., None], beta[..., None]))
+        if normalises:
+            q, k = (CpuL2Norm.apply(x, -2, L2_EPS) for x in (q, k))
+        out = CpuDeltaRule.apply(q, k, *rest, document).mT
+    else:
+        q, k, v, g, beta = map(chunked, (q * key_dim**-0.5, k, v, g[..., None], beta[..., None]))
+        out = rule_on_chunks(q, k, v, g, beta, document)
+    out = out.unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
+    return (out[:, :length] if length % chunk else out).to(dtype), None
 
+
+def rule_on_chunks(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, document: Tensor | None
+) -> Tensor:
+    """The rule for scaled queries, through autograd. All are [chunks, rows, chunk, dim]."""
+    (_, decay, from_start, to_end), (_, rows, _, key_dim) = chunk_decays(g, document), k.shape
     k_beta = k * beta
     system = (k_beta @ k.mT) * decay
     targets = torch.cat((v * beta, k_beta * from_start), dim=-1)
     solved = torch.linalg.solve_triangular(system, targets, upper=False, unitriangular=True)
     writes, erases = solved.split((v.shape[-1], key_dim), dim=-1)
 
-    states, values = [q.new_zeros(batch * heads, key_dim, v.shape[-1])], []
+    states, values = [q.new_zeros(rows, key_dim, v.shape[-1])], []
     for write, erase, key, keep in zip(writes, erases, (k * to_end).mT, from_start[..., -1:, :], strict=True):
         values.append(torch.baddbmm(write, erase, states[-1], alpha=-1))
         states.append(torch.baddbmm(states[-1] * keep, key, values[-1]))
-    out = (q * from_start) @ torch.stack(states[:-1]) + ((q @ k.mT) * decay) @ torch.stack(values)
-    out = out.unflatten(1, (batch, heads)).permute(1, 0, 3, 2, 4).flatten(1, 2)
-    return out[:, :length].to(dtype), None
+    return (q * from_start) @ torch.stack(states[:-1]) + ((q @ k.mT) * decay) @ torch.stack(values)
 
 
 def fla_rule(fastest: bool) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """The gated residual with its backward pass written out, for a CPU, where nothing fuses its operators.
 
-It makes fewer passes over the streams as autograd makes through `gated_residual.py`.
+It makes fewer passes over the streams than autograd makes through `gated_residual.py`. The few numbers that a
+token has besides its streams are kept with the tokens last, where their operators are vectorised.
 """
 
 from collections.abc import Sequence
@@ -29,36 +30,36 @@ class CpuRead(torch.autograd.Function):
         unit = (streams_TSH * rstd_TS1.div_(hidden).add_(eps).rsqrt_()).flatten(1)
         # The norm's scale goes into the small factors, and never multiplies the streams on its own.
         scale, both = (1 + norm) / count, down if write is None else torch.cat((down, write))
-        low = F.linear(unit, both * scale)
-        act, gates_TS = F.silu(low[:, :rank]), None if write is None else 2 * low[:, rank:].sigmoid()
-        mix = F.linear(act, up).sigmoid_()
-        x_TH = _weighted_sum((mix * unit).split(hidden, 1), scale.split(hidden))
-        ctx.save_for_backward(unit, rstd_TS1, mix, low, act, gates_TS, scale, both, up)
+        low = (both * scale) @ unit.T
+        act, gates_ST = F.silu(low[:rank]), None if write is None else low[rank:].sigmoid().mul_(2)
+        mix = (act.T @ up.T).sigmoid_()
+        x_TH = _weighted_sum((mix * unit).view_as(streams_TSH).unbind(1), scale.view(count, -1).unbind())
+        ctx.save_for_backward(unit, rstd_TS1, mix, low, act, gates_ST, scale, both, up)
         ctx.set_materialize_grads(False)
-        return x_TH, gates_TS, streams_TSH
+        return x_TH, None if gates_ST is None else gates_ST.T, streams_TSH
 
     @staticmethod
     def backward(ctx: Any, d_x: Tensor | None, d_gates: Tensor | None, d_passed: Tensor | None) -> Any:
-        unit, rstd_TS1, mix, low, act, gates_TS, scale, both, up = ctx.saved_tensors
-        (tokens, count, _), rank = rstd_TS1.shape, act.shape[1]
+        unit, rstd_TS1, mix, low, act, gates_ST, scale, both, up = ctx.saved_tensors
+        (tokens, count, _), rank = rstd_TS1.shape, len(act)
         shape = tokens, count, len(scale) // count
         d_normed = torch.zeros_like(mix) if d_x is None else (mix.view(shape) * d_x[:, None]).flatten(1)
         scratch = d_normed * unit
         d_mix = scratch.addcmul_(scratch, mix, value=-1)  # of the mix before its sigmoid, over the scale
-        d_up, d_low = (act.T @ d_mix * scale).T, torch.zeros_like(low)
-        d_low[:, :rank] = torch.ops.aten.silu_backward(d_mix @ (up * scale[:, None]), low[:, :rank])
+        d_up, d_low = (act @ d_mix * scale).T, torch.zeros_like(low)
+        d_low[:rank] = torch.ops.aten.silu_backward((up.T.contiguous() * scale) @ d_mix.T, low[:rank])
         if d_gates is not None:
-            d_low[:, rank:] = d_gates * gates_TS * (1 - gates_TS / 2)
-        d_both = d_low.T @ unit * scale
-        products = torch.mul(d_normed.addmm_(d_low, both), unit, out=scratch)
+            torch.addcmul(gates_ST, gates_ST, gates_ST, value=-0.5, out=d_low[rank:]).mul_(d_gates.T)
+        d_both = d_low @ unit * scale
+        products = torch.mul(d_normed.addmm_(d_low.T, both), unit, out=scratch)
         d_norm = products.sum(0) / count
-        dots_TS1 = F.linear(products, torch.block_diag(*scale.view(count, -1) / shape[2]))[..., None]
+        dots_TS1 = (torch.block_diag(*scale.view(count, -1) / shape[2]) @ products.T).T[..., None]
         d_unit = d_normed.mul_(scale).view(shape).addcmul_(unit.view(shape), dots_TS1, value=-1)
         if d_passed is None:
             d_streams = d_unit.mul_(rstd_TS1)
         else:
             d_streams = torch.addcmul(d_passed, d_unit, rstd_TS1, out=d_unit)
-        return d_streams, d_norm, d_both[:rank], d_up, None if gates_TS is None else d_both[rank:], None
+        return d_streams, d_norm, d_both[:rank], d_up, None if gates_ST is None else d_both[rank:], None
 
 
 class CpuWrite(torch.autograd.Function):
@@ -72,7 +73,7 @@ class CpuWrite(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_TSH: Tensor) -> Any:
         output_TH, gates_TS = ctx.saved_tensors
-        d_output = _weighted_sum(grad_TSH.unbind(1), gates_TS.split(1, 1))
+        d_output = _weighted_sum(grad_TSH.unbind(1), gates_TS[:, :, None].unbind(1))
         return grad_TSH, d_output, torch.bmm(grad_TSH, output_TH[:, :, None])[:, :, 0]
 
 

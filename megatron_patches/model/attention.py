@@ -93,6 +93,7 @@ class DeltaNet(GatedDeltaNet):
     """
 
     _documents: Documents | None = None
+    _rule_normalises = False
 
     def _setup_variant_attrs(self) -> None:
         super()._setup_variant_attrs()
@@ -121,7 +122,21 @@ class DeltaNet(GatedDeltaNet):
             cu_seqlens_q = self._documents.cu_seqlens
         return super().pre_gated_delta_rule(qkvzba, batch, seq_len, cp_size, cp_group, cu_seqlens_q)
 
+    def _prepare_input_for_gated_delta_rule(
+        self, qkv: Tensor, gate: Tensor, *rest: Any, **options: Any
+    ) -> dict[str, Tensor]:
+        """On a CPU, leave the copies and the L2 norm to the rule, whose layout makes them cheap."""
+        if not (qkv.is_cpu and self.gdn_backend == "torch"):
+            return super()._prepare_input_for_gated_delta_rule(qkv, gate, *rest, **options)
+        self._rule_normalises = self.use_qk_l2norm
+        values = gate.shape[2] * self.value_head_dim
+        q, k, v = qkv.split([(qkv.shape[2] - values) // 2] * 2 + [values], dim=2)
+        q, k = (x.unflatten(2, (-1, self.key_head_dim)) for x in (q, k))
+        g, gates = self._compute_gates(*rest)
+        return {"q": q, "k": k, "v": v.view(gate.shape), "g": g, "gate": gate, **gates}
+
     def rule_within_documents(self, **inputs: Any) -> Any:
+        inputs["use_qk_l2norm_in_kernel"] |= self._rule_normalises
         if self._documents is None:
             return self._rule(**inputs)
         inputs["cu_seqlens"] = self._documents.cu_seqlens

@@ -8,7 +8,7 @@ from megatron.core.jit import jit_fuser
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from megatron_patches.kernels import backend
+from megatron_patches.kernels import backend, norm_cpu
 from megatron_patches.kernels.gated_norm_triton import GatedNorm, NormOptions
 
 
@@ -53,4 +53,6 @@ class RMSNorm(nn.Module):
 @jit_fuser
 def _rms_norm(x: Tensor, weight: Tensor, zero_centred: bool, eps: float) -> Tensor:
     scale = weight.float() + 1 if zero_centred else weight.float()
+    if x.is_cpu:
+        return norm_cpu.rms_norm(x.float(), scale, eps).to(weight.dtype)
     return F.rms_norm(x.float(), scale.shape, scale, eps).to(weight.dtype)
