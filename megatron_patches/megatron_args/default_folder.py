@@ -11,8 +11,9 @@ from megatron_patches.config.schema import has_default_folder
 from megatron_patches.data.selection import select_data
 from megatron_patches.errors import UserError
 from megatron_patches.formats import CONFIG_FILE, RUN
-from megatron_patches.megatron_args import recipe, table
+from megatron_patches.megatron_args import muon, recipe, table
 from megatron_patches.megatron_args.flags import Flags, is_default, read_flags
+from megatron_patches.megatron_args.router_flags import SCORES
 
 #: Free flags that still tell runs apart: a folder compares the data's content, and where the run began.
 _DATA_AND_START = (*recipe.DATA_FLAGS, *START_FLAGS)
@@ -48,7 +49,7 @@ def _is_same_run(config: Config, run: Path) -> bool:
         flags = changed_flags(saved, config)
         return (
             _our_fixed_settings(saved) == _our_fixed_settings(config)
-            and not any(table.entry(name).resume == "fixed" or name in _DATA_AND_START for name in flags)
+            and not any(table.entry(name).resume != "free" or name in _DATA_AND_START for name in flags)
             and (saved.data == config.data or _holds_data_of(run, config))
         )
     return False
@@ -65,5 +66,7 @@ def _our_fixed_settings(config: Config) -> Any:
 
 
 def _set_flags(config: Config) -> Flags:
-    flags = recipe.default_flags(config.architecture) | read_flags(config.megatron)
+    user = read_flags(config.megatron)
+    flags = recipe.default_flags(config.architecture) | muon.defaults(user) | user
+    flags[SCORES] = flags.get(SCORES) or config.balancer.score_function  # Megatron's default is not ours
     return {name: value for name, value in flags.items() if not is_default(name, value)}

@@ -81,6 +81,9 @@ def assert_ranks_hold_the_logged_biases(outcome, run, balancer):
 def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, layout, balancer):
     ranks, flags, _ = LAYOUTS[layout]
     common = (*SHORT, f"balancer={balancer}", f"megatron.pretrained_checkpoint={shared(*DEEP)}")
+    if balancer in ("aux_loss", "none"):  # or they would keep the checkpoint's routers
+        own = ("megatron.moe_router_enable_expert_bias=false", "megatron.moe_router_score_function=null")
+        common = (*common, *own)
     tokens = 256
     if balancer == "adaptive":
         # Four micro-batches in every layout, in pieces of sequences that hold whole strides of the survey.
