@@ -48,6 +48,7 @@ OVERRIDDEN = {
         *("_apply_output_gate", "forward_post_core_attn"),
     ),
     f"{_LAYERS}.moe.router:TopKRouter": ("_dense_route_indices_dtype", "_apply_seq_aux_loss", "routing"),
+    f"{_LAYERS}.multi_latent_attention:MLASelfAttention": ("_resolve_qk_norm_config",),
     f"{_LAYERS}.multi_token_prediction:MultiTokenPredictionLayer": ("_concat_embeddings", "_postprocess"),
     f"{_LAYERS}.residual_connection:ResidualConnection": ("_eager_read", "_eager_write"),
     "torch.nn:Module": ("_apply",),

@@ -30,13 +30,13 @@ _DEFAULTS: Flags = {
     "save_tokenizer_assets": False,
     "enable_one_logger": False,
 }
-_QWEN_DEFAULTS: Flags = {
+_FAMILY_DEFAULTS: Flags = {
     "create_attention_mask_in_dataloader": False,
     # Leaves out Transformer Engine's empty entries, so that the keys are the same with and without it.
     "ckpt_drop_redundant_extra_state": True,
 }
 #: What a run keeps as it began, if a later release chooses otherwise.
-OUR_DEFAULTS = {*_DEFAULTS, *_QWEN_DEFAULTS, "padded_vocab_size"}
+OUR_DEFAULTS = {*_DEFAULTS, *_FAMILY_DEFAULTS, "padded_vocab_size"}
 _INTERLEAVING = (
     *("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
     "pipeline_model_parallel_layout",
@@ -45,7 +45,7 @@ DATA_FLAGS = ("data_path", "train_data_path", "data_args_path", "per_split_data_
 
 
 def default_flags(architecture: str) -> Flags:
-    return _DEFAULTS | ({} if architecture == "megatron" else _QWEN_DEFAULTS)
+    return _DEFAULTS | ({} if architecture == "megatron" else _FAMILY_DEFAULTS)
 
 
 def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -> Flags:

@@ -26,7 +26,7 @@ class Entry:
     role: str = "training"
     resume: str = "fixed"
     refuse: str | None = None
-    refuse_in_qwen: str | None = None
+    refuse_in_families: str | None = None
     library: str | None = None
     needs: Sequence[str] = ()
     stock: str | None = None

@@ -5,12 +5,13 @@
 #              learns. execution: how that work is laid out and computed. operation: logs, saves and faults.
 #   resume     fixed: part of the run's identity. free: may change between jobs. balancer: follows from it,
 #              and is fixed too, but listed only where the user or a checkpoint has given it another value.
-#   refuse     why `idbal train` and `plan` refuse it; refuse_in_qwen: the same for the Qwen architectures.
+#   refuse     why `idbal train` and `plan` refuse it; refuse_in_families: the same for every architecture
+#              but `megatron`, unless its family.yaml fixes the flag.
 #   library    transformer_engine: nothing else reads it, so it is refused without. any: Megatron checks it
 #              against a GPU library. `plan` can check neither, and leaves them out.
 #   needs      it has an effect only if one of these conditions holds; the job says so if none does.
-#   stock      the part of our model that gives way to Megatron's own.
-#   export     refuse: transformers has no equivalent.
+#   stock      the part of our model that gives way to Megatron's own; all: the dispatcher, experts and loss.
+#   export     refuse: transformers has no equivalent. family: the family's huggingface.py decides.
 #   optimizer  what a saved optimizer state shares with the job that loads it: kind, settings or order.
 #              A rate may differ, if the job overrides the saved schedule.
 #   derived    true: no flag sets it.
@@ -31,11 +32,14 @@
 - {role: model, resume: fixed, needs: [group_query_attention], flags: num_query_groups}
 - {role: model, resume: fixed,
    needs: [position_embedding_type=rope|yarn|mrope, use_rotary_position_embeddings, multi_latent_attention],
-   flags: rotary_base rotary_percent rotary_seq_len_interpolation_factor}
+   flags: rotary_base}
+- {role: model, resume: fixed, needs: [position_embedding_type=rope|mrope, use_rotary_position_embeddings],
+   flags: rotary_percent rotary_seq_len_interpolation_factor}
 - {role: model, resume: fixed, needs: [use_rope_scaling], flags: rope_scaling_factor}
 - {role: model, resume: fixed, needs: [position_embedding_type=yarn],
-   flags: yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow
-     yarn_correction_range_round_to_int}
+   flags: yarn_original_max_position_embeddings yarn_correction_range_round_to_int}
+- {role: model, resume: fixed, needs: [position_embedding_type=yarn, architecture=deepseek-v3],
+   flags: yarn_beta_fast yarn_beta_slow}
 - {role: model, resume: fixed, needs: [position_embedding_type=yarn, multi_latent_attention],
    flags: rotary_scaling_factor mscale mscale_all_dim}
 # Fused attention always has an fp32 softmax.
@@ -63,16 +67,20 @@
 - {role: model, resume: fixed, stock: router, needs: [moe_router_score_function=softmax],
    flags: moe_router_pre_softmax}
 
-# Models that transformers' Qwen classes cannot express.
+# Where the families differ.
+- {role: model, resume: fixed, export: family,
+   flags: layernorm_zero_centered_gamma attention_output_gate qk_layernorm position_embedding_type add_qkv_bias}
+- {role: model, resume: fixed, export: family, needs: [moe_shared_expert_intermediate_size],
+   flags: moe_shared_expert_gate}
+- {role: model, resume: fixed, export: family,
+   refuse_in_families: add architecture=deepseek-v3 or architecture=megatron, flags: multi_latent_attention}
+
+# Models that transformers' classes cannot express.
 - {role: model, resume: fixed, export: refuse,
-   flags: normalization=RMSNorm layernorm_zero_centered_gamma=true attention_output_gate=true
-     qk_layernorm=true position_embedding_type=rope add_qkv_bias no_rope_freq use_rope_scaling
-     rotary_interleaved}
+   flags: normalization=RMSNorm no_rope_freq use_rope_scaling rotary_interleaved}
 - {role: model, resume: fixed, export: refuse, needs: [use_mup],
    flags: mup_embedding_mult=1 mup_output_mult=1}
 - {role: model, resume: fixed, export: refuse, needs: [position_embedding_type=mrope], flags: mrope_section}
-- {role: model, resume: fixed, export: refuse, needs: [moe_shared_expert_intermediate_size],
-   flags: moe_shared_expert_gate=true}
 - {role: model, resume: fixed, export: refuse, stock: attention,
    flags: softmax_type=vanilla attn_logit_softcapping window_size}
 - {role: model, resume: fixed, export: refuse, stock: router,
@@ -95,15 +103,18 @@
    flags: moe_use_norm_before_up_proj}
 
 # Only in Megatron's own architecture.
-- {role: model, resume: fixed, export: refuse, refuse_in_qwen: &other add architecture=megatron,
-   flags: spec multi_latent_attention qk_l2_norm enable_mhc_connections wide_residual_num_streams
-     heterogeneous_layers_config_encoded_json experimental_attention_variant=gdn|gated_delta_net|null}
-- {role: model, resume: free, refuse_in_qwen: *other, flags: heterogeneous_layers_config_path}
-- {role: training, resume: fixed, refuse_in_qwen: *other, flags: moe_use_upcycling}
+- {role: model, resume: fixed, export: refuse, refuse_in_families: &other add architecture=megatron,
+   flags: qk_l2_norm experimental_attention_variant=gdn|gated_delta_net|null}
+- {role: model, resume: fixed, export: refuse, refuse_in_families: *other, stock: all,
+   flags: spec enable_mhc_connections wide_residual_num_streams heterogeneous_layers_config_encoded_json}
+- {role: model, resume: free, refuse_in_families: *other, stock: all, flags: heterogeneous_layers_config_path}
+- {role: training, resume: fixed, refuse_in_families: *other, stock: all, flags: moe_use_upcycling}
 - {role: training, resume: fixed, needs: [moe_use_upcycling], flags: moe_upcycling_granularity}
 - {role: model, resume: fixed, needs: [multi_latent_attention],
    flags: q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim original_max_position_embeddings
-     attention_latent_norm_epsilon rope_type}
+     rope_type}
+- {role: model, resume: fixed, needs: [architecture=deepseek-v3, experimental_attention_variant=dsv4_hybrid],
+   flags: attention_latent_norm_epsilon}
 - {role: model, resume: fixed, needs: [enable_mhc_connections],
    flags: mhc_num_residual_streams mhc_sinkhorn_iterations mhc_init_gating_factor mhc_norm_eps_inside_sqrt
      mhc_keep_mappings_in_fp32 mhc_learned_output_contract}
@@ -125,7 +136,8 @@
      output_projection_lora_rank}
 - {role: execution, resume: free, needs: [experimental_attention_variant=dsa|dsv4_hybrid],
    flags: dsa_kernel_backend}
-- {role: execution, resume: free, refuse_in_qwen: *other, flags: use_torch_fsdp2 use_megatron_fsdp}
+- {role: execution, resume: free, refuse_in_families: *other, stock: all,
+   flags: use_torch_fsdp2 use_megatron_fsdp}
 - {role: execution, resume: free, needs: [use_torch_fsdp2, use_megatron_fsdp],
    flags: init_model_with_meta_device torch_fsdp2_reshard_after_forward}
 - {role: execution, resume: free, needs: [use_megatron_fsdp],
@@ -317,7 +329,7 @@
    flags: attention_backend flash_attention_version log_max_attention_logit te_rng_tracker
      fused_residual_rmsnorm moe_router_fusion moe_router_aux_loss_fusion moe_use_grouped_tensor
      moe_single_grouped_bias use_grouped_gemm_for_shared_expert mla_down_proj_fusion}
-- {role: execution, resume: free, library: transformer_engine, refuse_in_qwen: *other,
+- {role: execution, resume: free, library: transformer_engine, refuse_in_families: *other,
    flags: use_grouped_gemm_for_dense_mlp}
 - {role: execution, resume: free, library: transformer_engine, optimizer: order,
    flags: moe_single_grouped_weight use_transformer_engine_op_fuser}

@@ -1,1 +1,1 @@
-"""The Qwen-Next layer spec, and the modules that Megatron lacks."""
+"""The model families, a folder each, and the layers and the Hugging Face mapping that they share."""

@@ -10,6 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from megatron_patches.config import Config
+from megatron_patches.config.families import family_of
 from megatron_patches.hardware import TE_LAYERS, Hardware
 from megatron_patches.megatron_args import table
 from megatron_patches.megatron_args.flags import Flags, with_defaults
@@ -105,9 +106,9 @@ def count_parameters(config: Config, vocabulary: int) -> ParamCount:
     return ParamCount(
         shape=model.config,
         vocabulary=vocabulary,
-        gated_residual=config.architecture == "qwen3.8-next",
-        fast_path=config.kernels != "megatron" and config.architecture != "megatron",
-        fused=config.kernels == "fused" and config.architecture != "megatron",
+        gated_residual=family_of(config.architecture).streams > 1,
+        fast_path=config.kernels != "megatron",
+        fused=config.kernels == "fused",
         tied=model.share_embeddings_and_output_weights,
         embedding=count(model.embedding.named_parameters()),
         layers=[layer(module) for module in model.decoder.layers],

@@ -14,9 +14,10 @@ from megatron_patches.errors import UserError
 from megatron_patches.hardware import TE_LAYERS, Hardware
 from megatron_patches.megatron_args import layout, recipe, stages, support, table
 from megatron_patches.megatron_args.default_folder import in_its_folder
-from megatron_patches.megatron_args.flags import Flags, read_flags
+from megatron_patches.megatron_args.flags import Flags, read_flags, with_defaults
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
+from megatron_patches.model import fast_path
 from megatron_patches.plan import preflight
 from megatron_patches.plan.memory import Memory, estimate_memory
 from megatron_patches.plan.param_count import ParamCount, count_parameters
@@ -82,6 +83,7 @@ def plan_job(config: Config, gpus: int, gpu_memory: float, ready: bool, image: s
     if unchecked := [name for name, value in user.items() if value and table.entry(name).is_unchecked]:
         notes.append(f"Not checked, as only a GPU machine can: {', '.join(unchecked)}.")
     notes += [*support.notes(config, user, flags), *stages.notes(user, flags)]
+    notes += fast_path.notes(config, vars(with_defaults(flags)), planner.continued)
     return Plan(config, gpus, planner.gpu_bytes, flags, param_count, planner.memory({}, gpus), epochs, notes)
 
 

@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron.core.transformer.enums import LayerType
 from megatron.training import argument_utils
-from megatron.training.config.instantiate_utils import target_allowlist
 
 from megatron_patches.checkpoint import find
-from megatron_patches.compat import skipping, upstream
+from megatron_patches.compat import skipping
 from megatron_patches.config import Config
 from megatron_patches.data import builtin, checks
 from megatron_patches.data.selection import Selection, select_data
@@ -35,13 +33,11 @@ from megatron_patches.megatron_args.default_folder import in_its_folder
 from megatron_patches.megatron_args.flags import Flags, parse, read_flags
 from megatron_patches.megatron_args.identity import RunIdentity
 from megatron_patches.model.attention import causal_attention
-from megatron_patches.model.fast_path import PARTS, stock_parts
-from megatron_patches.model.gated_residual import STREAMS
-from megatron_patches.model.qwen_next import QwenNextConfig
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.runs.place import run_around
 from megatron_patches.train import splits
 from megatron_patches.train.epochs import check_epochs
+from megatron_patches.train.model_config import model_config
 
 NO_DATA = "No data is set. Run `idbal prepare`, then add data=FOLDER."
 
@@ -111,7 +107,7 @@ def build_job(
         refuse_unsupported(args, config.balancer)
         _prepare_skipped_steps(args)
         documents.apply_patches(args, causal_attention)
-        model = _model_config(config, args, notes)
+        model = model_config(config, args, flags, notes)
         data_config = argument_utils.gpt_data_config_from_args(args)
         run_config = argument_utils.pretrain_cfg_container_from_args(args, model, data_cfg=data_config)
         run_config.validate()
@@ -176,27 +172,3 @@ def _refuse_writing_into_other_runs(config: Config, user: Flags) -> None:
                 f"megatron.{name}={user[name]} is in the folder of another run, {run}. "
                 f"Set megatron.{name}={Path(config.run.dir, Path(user[name]).name)}."
             )
-
-
-def _model_config(config: Config, args: Namespace, notes: list[str]) -> Any:
-    if config.architecture == "megatron":
-        return argument_utils.gpt_config_from_args(args)
-    target_allowlist.add_exact(QwenNextConfig.builder)
-    model = argument_utils.gpt_config_from_args(args, model_config_cls=QwenNextConfig)
-    model.gated_residual = config.architecture == "qwen3.8-next"
-    if model.gated_residual:
-        custom = model.transformer.pipeline_model_parallel_layout
-        if custom and args.mtp_num_layers and LayerType.mtp not in custom.layout[-1][-1]:
-            raise UserError(
-                "megatron.pipeline_model_parallel_layout must end in mL: MTP runs beside the loss."
-            )
-        upstream.send_all_streams_between_stages(STREAMS)
-    values = vars(model.transformer) | vars(args)
-    fallbacks = stock_parts(values) if config.kernels != "megatron" else {}
-    model.stock_parts = list(fallbacks) if config.kernels != "megatron" else list(PARTS)
-    model.fused_kernels = config.kernels == "fused"
-    for part, flag in fallbacks.items():
-        notes.append(f"kernels={config.kernels} keeps Megatron's {part}, because of {flag}.")
-    if args.transformer_impl == "local" and (names := table.switched_on(values, stock="attention")):
-        notes.append(f"Because of {names[0]}, attention is Megatron's, which holds all scores in memory.")
-    return model

@@ -21,7 +21,11 @@ from tests.training.nano import NANO
 
 STEPS = 2
 #: `stock` is Megatron's own model: its layers, router, dispatcher, experts and loss.
-MODELS = {"qwen3.8-next": (), "qwen3-next": ("architecture=qwen3-next",), "stock": STOCK}
+MODELS = {
+    "qwen3.8-next": (),
+    "qwen3-next": ("architecture=qwen3-next",),
+    "stock": (*STOCK, "kernels=megatron"),
+}
 SMALL = ("seq_length=8", "global_batch_size=2", "num_experts=4", "moe_router_topk=2", "eval_iters=0")
 
 

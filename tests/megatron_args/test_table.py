@@ -58,8 +58,8 @@ def test_the_table_is_well_formed():
         "role": {"model", "mtp", "training", "execution", "operation"},
         "resume": {"fixed", "free", "balancer"},
         "library": {None, "transformer_engine", "any"},
-        "stock": {None, "router", "dispatcher", "experts", "loss", "attention"},
-        "export": {None, "refuse"},
+        "stock": {None, "router", "dispatcher", "experts", "loss", "attention", "all"},
+        "export": {None, "refuse", "family"},
         "optimizer": {None, "kind", "settings", "rate", "order"},
     }
     for group in groups:
@@ -109,8 +109,16 @@ def test_train_and_plan_refuse_before_anything_is_written(tmp_path):
 
 
 def test_what_would_surprise_is_said_at_the_start(tmp_path):
-    flags = (*STOCK, "megatron.hidden_dropout=null", "megatron.sgd_momentum=0.5", "megatron.train_iters=1")
+    flags = (
+        *STOCK,
+        "megatron.swiglu=false",
+        "megatron.hidden_dropout=null",
+        "megatron.sgd_momentum=0.5",
+        "megatron.train_iters=1",
+    )
     for text in (train(tmp_path, *flags).ok().output, plan(NANO, *flags, gpus=1)["text"]):
-        assert "architecture=megatron has no fast path" in text
+        assert (
+            "kernels=auto keeps Megatron's experts, because of swiglu=False" in text and "'s loss" not in text
+        )
         assert "hidden_dropout is Megatron's default, 0.1" in text and "attention_dropout" not in text
         assert "No effect without optimizer=sgd: megatron.sgd_momentum" in text

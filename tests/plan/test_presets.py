@@ -1,7 +1,5 @@
 """Every preset is built at full size, fits 64 H100s, and trains when shrunk."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -51,8 +49,8 @@ def check_training(folder, name, *overrides):
 
 
 def test_the_table_has_every_preset_of_the_paper():
-    shipped = {name for name, path in presets().items() if Path(path).parent.name != "configs"}
-    assert shipped - {"qwen-next", "paper-base"} == SIZES.keys()
+    shipped = {name for name, path in presets().items() if path.parent.name not in ("configs", "sizes")}
+    assert shipped - {"qwen-next", "paper-base", "public-base"} == SIZES.keys()
 
 
 @pytest.mark.parametrize("name", SIZES)

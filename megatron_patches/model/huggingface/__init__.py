@@ -78,13 +78,11 @@ def to_hugging_face(
 
 def _export(family: type[Mapping], saved: Saved) -> Mapping:
     config, options = family.describe(saved), saved.options
-    # A family's own flags are compared below, and any other must be off.
-    own = {*family.fixed, "position_embedding_type", "moe_shared_expert_gate"}
-    refused = [name for name in table.switched_on(options, export="refuse") if name not in own]
+    refused = table.switched_on(options, export="refuse")
     refused += [name for name in family.fixed if _differs(family.fixed[name], options, name)]
     refused += [flag for flag in family.sizes.values() if not options.get(flag)]
     is_yarn = config["rope_parameters"]["rope_type"] == "yarn"
-    positions = ("rope", "yarn", "none") if options["multi_latent_attention"] else ("rope", "yarn" * is_yarn)
+    positions = ("rope", "none") if options["multi_latent_attention"] else ("rope", "yarn" * is_yarn)
     saved.refuse_if(options["position_embedding_type"] not in positions, "position_embedding_type")
     if refused := list(dict.fromkeys(refused + saved.refused)):
         raise NoEquivalentError(f"{family.class_name}ForCausalLM", options, refused)
@@ -104,7 +102,7 @@ def _export(family: type[Mapping], saved: Saved) -> Mapping:
 
 def _differs(value: Any, options: dict[str, Any], name: str) -> bool:
     """Whether an option is not the value that a family fixes. A value of None leaves it to the family."""
-    return value is not None and name in options and options[name] != value
+    return value is not None and options[name] != value and not table.entry(name).is_idle(options)
 
 
 def _add_mtp(mapping: Mapping, shapes: Shapes) -> None:

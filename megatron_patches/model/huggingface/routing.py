@@ -12,6 +12,7 @@ from megatron_patches.model.huggingface.saved import Saved
 
 #: DeepSeek's router ranks a group by its two best experts, and Megatron's by `topk // groups_per_token`.
 BEST_OF_A_GROUP = 2
+SCORE_FUNCTIONS = ("sigmoid", "softmax", "sqrtsoftplus")
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,14 @@ class Routing:
     @classmethod
     def of_saved(cls, saved: Saved) -> Self:
         score_function = saved["moe_router_score_function"]
-        saved.refuse_if(score_function not in ("sigmoid", "softmax"), "moe_router_score_function")
+        saved.refuse_if(score_function not in SCORE_FUNCTIONS, "moe_router_score_function")
         groups = _groups(saved["moe_router_num_groups"], saved["moe_router_group_topk"])
         return cls(score_function, saved.biased, saved["moe_router_topk_scaling_factor"] or 1.0, *groups)
 
     @classmethod
     def of_own_class(cls, keys: Keys) -> Self:
         router = keys.section("router")
-        router.require("score_function", "sigmoid", "softmax")
+        router.require("score_function", *SCORE_FUNCTIONS)
         routing = cls(
             router.get("score_function", str),
             router.get("biased", bool),

@@ -12,11 +12,13 @@ def options_of(model: dict[str, Any]) -> dict[str, Any]:
 
     A function or a dtype is its dotted name.
     """
-    options = model["transformer"] | model | (model.get("yarn") or {})
+    # Of an option that both have, as `rotary_base` with latent attention, only the transformer's is set.
+    options = model | model["transformer"] | (model.get("yarn") or {})
     options = {k: v.get("_target_", v) if isinstance(v, dict) else v for k, v in options.items()}
     del options["transformer"]
     return options | {
         "num_experts": options["num_moe_experts"],
+        "swiglu": options["gated_linear_unit"] and options["activation_func"] == "torch.nn.functional.silu",
         "max_position_embeddings": options["seq_length"],
         "untie_embeddings_and_output_weights": not options["share_embeddings_and_output_weights"],
     }
