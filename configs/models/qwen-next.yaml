@@ -20,10 +20,10 @@ megatron:
   attention_dropout: 0
 
   # Not given in the paper: the optimizer, the initialisation and the MTP loss weight.
+  # clip_grad follows the optimizer: 1.0, or 0.5 under Muon.
   optimizer: adam
   adam_beta1: 0.9
   adam_beta2: 0.95
   weight_decay: 0.1
-  clip_grad: 1.0
   init_method_std: 0.02
   mtp_loss_scaling_factor: 0.1

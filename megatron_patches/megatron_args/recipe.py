@@ -7,7 +7,15 @@ from megatron_patches.config import Config
 from megatron_patches.data.selection import Selection
 from megatron_patches.errors import UserError
 from megatron_patches.hardware import Hardware
-from megatron_patches.megatron_args import async_save, balancer_flags, batches, documents, stages, support
+from megatron_patches.megatron_args import (
+    async_save,
+    balancer_flags,
+    batches,
+    documents,
+    muon,
+    stages,
+    support,
+)
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.runs.folder import CHECKPOINTS
@@ -36,7 +44,7 @@ _FAMILY_DEFAULTS: Flags = {
     "ckpt_drop_redundant_extra_state": True,
 }
 #: What a run keeps as it began, if a later release chooses otherwise.
-OUR_DEFAULTS = {*_DEFAULTS, *_FAMILY_DEFAULTS, "padded_vocab_size"}
+OUR_DEFAULTS = {*_DEFAULTS, *_FAMILY_DEFAULTS, *muon.DEFAULTED, "padded_vocab_size"}
 _INTERLEAVING = (
     *("num_virtual_stages_per_pipeline_rank", "num_layers_per_virtual_pipeline_stage"),
     "pipeline_model_parallel_layout",
@@ -75,7 +83,7 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     if interleaved and user.get(batches.SCHEDULE):  # Megatron would validate on too few micro-batches
         flags["eval_global_batch_size"] = batches.stages(user)[-1].batch_size
     flags["max_position_embeddings"] = user.get("seq_length")
-    flags |= documents.defaults(user) | user
+    flags |= muon.defaults(user, flags["bf16"]) | documents.defaults(user) | user
     if not (flags["bf16"] or flags.get("fp16") or user.get("gdn_kernel_backend")):
         flags["gdn_kernel_backend"] = "torch"  # fla has no fp32 kernel
     for name in ("pretrained_checkpoint", "load"):

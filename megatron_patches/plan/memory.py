@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass
+from typing import Any
 
 from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
@@ -12,6 +13,7 @@ from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.layout import micro_batches
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import element_bytes, memory_bytes
+from megatron_patches.plan import muon
 from megatron_patches.plan.activations import BACKWARD_SHARE, Activations
 from megatron_patches.plan.param_count import Count, Layer, ParamCount
 
@@ -82,6 +84,11 @@ def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]
         memory_bytes(flags, ranks // (tp * pp)), memory_bytes(flags, ranks // (ep * etp * pp)), strict=True
     )
     weights, gradients, optimizer = (dense * a + routed * b for a, b in costs)
+    in_step = 0.0
+    if flags.get("optimizer") == "muon":
+        held = _modules(param_count, chunks, last)
+        state, in_step = muon.stage_bytes(param_count, flags, ranks, held, (dense, routed))
+        weights, gradients, optimizer = state
 
     batches = micro_batches(flags, ranks)
     if len(chunks) == 1:
@@ -104,7 +111,15 @@ def _stage(sizes: Activations, ranks: int, stage: int, chunks: list[list[Layer]]
         modules = param_count.shape.mtp_num_layers or 0
         kept += modules * _kept_by_mtp(sizes)
         in_loss = (1 + modules) * sizes.head() + sizes.head_scratch()
-    return Memory(stage, weights, gradients, optimizer, kept + max(in_loss, in_backward))
+    return Memory(stage, weights, gradients, optimizer, max(kept + max(in_loss, in_backward), in_step))
+
+
+def _modules(param_count: ParamCount, chunks: list[list[Layer]], last: bool) -> list[list[Any]]:
+    """The built layers of each chunk, with MTP in the model's last."""
+    built = dict(zip(map(id, param_count.layers), param_count.model.decoder.layers, strict=True))
+    modules = [[built[id(layer)] for layer in chunk] for chunk in chunks]
+    modules[-1] += [param_count.model.mtp] if last and param_count.mtp.total else []
+    return modules
 
 
 def _kept(sizes: Activations, layers: list[Layer]) -> float:

@@ -18,7 +18,7 @@ from megatron_patches.megatron_args.flags import Flags, read_flags, with_default
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import GIB, checkpoint_bytes
 from megatron_patches.model import fast_path
-from megatron_patches.plan import preflight
+from megatron_patches.plan import muon, preflight
 from megatron_patches.plan.memory import Memory, estimate_memory
 from megatron_patches.plan.param_count import ParamCount, count_parameters
 from megatron_patches.train import start
@@ -48,6 +48,8 @@ class Plan:
 
     @property
     def checkpoint_bytes(self) -> int:
+        if self.flags.get("optimizer") == "muon":
+            return muon.checkpoint_size(self.param_count, self.flags)
         return (self.param_count.backbone + self.param_count.mtp).total * checkpoint_bytes(self.flags)
 
 
@@ -157,7 +159,9 @@ class _Planner:
         user = self.config.megatron
         sharded = {} if user.get("use_distributed_optimizer") else {"use_distributed_optimizer": True}
         full = {"recompute_granularity": "full"} | dict.fromkeys(user.keys() & {"recompute_modules"})
-        options = product(layout.nearby_layouts(user, gpus), ({}, sharded), ({}, full))
+        # With many replicas, padding each to Muon's largest weight can cost more than the weights.
+        compact = [sharded | {"layer_wise_param_layout": "compact"}] * (user.get("optimizer") == "muon")
+        options = product(layout.nearby_layouts(user, gpus), ({}, sharded, *compact), ({}, full))
         changes = (sizes | optimizer | recompute for sizes, optimizer, recompute in options)
         yield from sorted(changes, key=lambda change: _slowdown(user | change) + 0.01 * len(change))
 

@@ -98,6 +98,7 @@ def check_checkpoints(job: Job, config: Config, flags: Flags, model: Any) -> Non
     """Refuse a start from another model's checkpoint, or from an optimizer with other settings."""
     if continued := start.continued_checkpoint(config, flags):
         optimizer_state.check_optimizer_can_load(continued, job.args)
+        optimizer_state.check_muon_can_load(continued, job.args)
     source = start.first_checkpoint(config, flags)
     # These make the job's weights differ from those of the model that is built here.
     unknown = ("moe_use_upcycling", "use_checkpoint_args", *table.names(library="transformer_engine"))

@@ -18,7 +18,10 @@ TOLERANCE = 2e-4
 
 
 def _part(tensors, shard):
-    index, starts = shard.global_offset[: shard.prepend_axis_num], shard.global_offset[shard.prepend_axis_num :]
+    index, starts = (
+        shard.global_offset[: shard.prepend_axis_num],
+        shard.global_offset[shard.prepend_axis_num :],
+    )
     spans = (slice(start, start + size) for start, size in zip(starts, shard.local_shape, strict=True))
     return tensors[shard.key][*index, *spans]
 

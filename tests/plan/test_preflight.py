@@ -82,13 +82,13 @@ def test_far_too_many_epochs_are_refused_until_they_are_asked_for(other, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("flag", ["optimizer=muon", "moe_token_dispatcher_type=flex", "async_save=true"])
+@pytest.mark.parametrize("flag", ["log_energy=true", "moe_token_dispatcher_type=flex", "async_save=true"])
 def test_a_missing_package_is_refused_unless_an_image_may_have_it(flag, tmp_path):
     refusal = plan(f"megatron.{flag}")
     assert "Install " in refusal
     assert "fits" in plan(f"megatron.{flag}", *advised(refusal))["text"]
     train(tmp_path / "run", f"megatron.{flag}").refused(refusal)
-    if "muon" in flag:
+    if "log_energy" in flag:
         assert "that my.sqsh has" in plan(f"megatron.{flag}", ready=True, image="my.sqsh")["text"]
 
 
