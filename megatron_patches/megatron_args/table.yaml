@@ -22,13 +22,14 @@
 
 # The model.
 - {role: model, resume: fixed,
-   flags: num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention
+   flags: num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention
      num_experts moe_layer_freq moe_ffn_hidden_size moe_router_topk moe_router_topk_scaling_factor
      moe_router_num_groups moe_router_group_topk
      moe_shared_expert_intermediate_size layernorm_epsilon max_position_embeddings
      seq_length add_position_embedding use_rotary_position_embeddings fp32_residual_connection
      apply_query_key_layer_scaling squared_relu quick_geglu dataloader_inter_document_masking
      reset_attention_mask reset_position_ids vocab_size padded_vocab_size}
+- {role: model, resume: fixed, needs: [multi_latent_attention!=true], flags: kv_channels}
 - {role: model, resume: fixed, needs: [group_query_attention], flags: num_query_groups}
 - {role: model, resume: fixed,
    needs: [position_embedding_type=rope|yarn|mrope, use_rotary_position_embeddings, multi_latent_attention],

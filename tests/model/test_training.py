@@ -1,4 +1,4 @@
-"""The families through Megatron's loop: layouts, MTP, `inspect`, and the fast path of Megatron's own model."""
+"""The families through Megatron's loop: layouts, `inspect`, and the fast path of Megatron's own model."""
 
 import functools
 from pathlib import Path
@@ -25,7 +25,8 @@ SELECTIVE = ("megatron.recompute_granularity=selective", "megatron.recompute_mod
 #: The ranks, the settings, and the architectures that `make test` covers.
 LAYOUTS = {
     "tp": (2, [TP], "deepseek-v3"),
-    "pp-ep": (4, [PP, EP], "glm-4.5"),
+    "pp": (2, [PP], "glm-4.5"),
+    "pp-ep": (4, [PP, EP], ""),
     "cp": (2, [CP], ""),
     "tp-sliced-experts": (2, [TP, "megatron.expert_tensor_parallel_size=2"], ""),
     "stock-kernels": (1, ["kernels=megatron"], "megatron"),
@@ -74,6 +75,20 @@ def test_inspect_reads_each_moe_layer(one_rank, tmp_path, name):
     topk = load_config(CONFIGS[name]).megatron["moe_router_topk"]
     assert len(result.topk_entropy) == (~run.is_mtp).sum()
     assert 0.8 * np.log(topk) < min(result.topk_entropy) <= max(result.topk_entropy) <= np.log(topk)
+
+
+@pytest.mark.matrix
+def test_a_stage_without_experts_resumes_exactly(tmp_path):
+    flags = (PP, EP, "megatron.train_iters=3", "megatron.save_interval=2")
+    options = {"config": CONFIGS["deepseek-v3"], "ranks": 4}
+    whole = trained(tmp_path / "whole", *flags, **options)
+    train(tmp_path / "run", *flags, "megatron.exit_interval=2", **options).ok()
+    np.testing.assert_array_equal(trained(tmp_path / "run", *flags, **options).lm_loss, whole.lm_loss)
+    ours, theirs = (
+        oracles.saved_tensors(oracles.checkpoint(tmp_path / run, 3), "linear_fc2.weight")
+        for run in ("run", "whole")
+    )
+    assert ours and all(ours[key].equal(theirs[key]) for key in theirs)
 
 
 def test_a_stock_run_with_flat_optimizer_state_goes_on_with_stock_experts(tmp_path):

@@ -5,7 +5,6 @@ fixed:
   position_embedding_type: rope   # YaRN is rotary_scaling_factor
   # Latent attention reads none of these.
   group_query_attention: null
-  kv_channels: null
   add_qkv_bias: null
   rotary_percent: null
   rotary_interleaved: null
