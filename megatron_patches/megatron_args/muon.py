@@ -65,6 +65,8 @@ def refuse_unsupported(given: dict[str, Any]) -> None:
             "megatron.optimizer=dist_muon is deprecated. "
             "Set megatron.optimizer=muon megatron.use_distributed_optimizer=true."
         )
+    if given.get("optimizer") == "soap":
+        raise UserError("Megatron cannot save the state of megatron.optimizer=soap. Choose adam or muon.")
     if given.get("optimizer") not in ("muon", "adaptive_muon"):
         return
     for name, values, reason in _LIMITS:
