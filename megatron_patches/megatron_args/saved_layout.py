@@ -70,7 +70,8 @@ def check_layout_can_load(checkpoint: Path, values: Mapping[str, Any], stock_par
     if names := changed(*table.names(optimizer="kind")):
         refuse("the kind of optimizer changes", names)
     order = changed(*table.names(optimizer="order")) if saved.is_flat else []
-    if _experts(stock_parts, now) == "ours":  # our layers hold their weights in one order, with TE or without
+    # Our layers hold their weights in one order, with TE or without.
+    if _experts(stock_parts, now) == "ours" and "layers" not in (stock_parts or ()):
         order = [name for name in order if name != "transformer_impl"]
     if ETP in saved.args and _has_expert_optimizer(before) != _has_expert_optimizer(now):
         names = list(dict.fromkeys([*changed(EP, TP, ETP), *order]))
