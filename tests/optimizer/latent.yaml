@@ -1,0 +1,36 @@
+# Megatron's own layers: multi-latent attention, a dense layer, an MoE layer with a shared expert, and MTP.
+architecture: megatron
+data: builtin
+megatron:
+  num_layers: 2
+  moe_layer_freq: "[0,1]"
+  hidden_size: 32
+  ffn_hidden_size: 48
+  num_attention_heads: 4
+  multi_latent_attention: true
+  qk_layernorm: true
+  q_lora_rank: 16
+  kv_lora_rank: 24
+  qk_head_dim: 8
+  qk_pos_emb_head_dim: 4
+  v_head_dim: 6
+  normalization: RMSNorm
+  position_embedding_type: rope
+  swiglu: true
+  disable_bias_linear: true
+  untie_embeddings_and_output_weights: true
+  hidden_dropout: 0
+  attention_dropout: 0
+  init_method_std: 0.11
+  num_experts: 4
+  moe_router_topk: 2
+  moe_ffn_hidden_size: 16
+  moe_shared_expert_intermediate_size: 16
+  mtp_num_layers: 1
+  seq_length: 32
+  micro_batch_size: 2
+  global_batch_size: 4
+  train_iters: 4
+  save_interval: 2
+  lr: 1e-3
+  weight_decay: 0.1
