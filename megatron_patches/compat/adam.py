@@ -17,6 +17,7 @@ def adapt_adam() -> None:
     if USING_PYTORCH_OPTIMIZER:
         fuse_torch_adam()
         give_torch_adam_a_first_state()
+        count_steps_of_empty_torch_adam()
     load_the_state_of_either_adam(torch.optim.Adam if USING_PYTORCH_OPTIMIZER else Adam)
 
 
@@ -43,6 +44,28 @@ def give_torch_adam_a_first_state() -> None:
                 moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
                 adam.state[parameter] = {"step": parameter.new_zeros(()), **moments}
         return original(wrapper)
+
+
+def count_steps_of_empty_torch_adam() -> None:
+    """Let a pipeline stage of dense layers save. Its experts' optimizer has no weight, and so no step.
+
+    Megatron asserts that it has one, and every stage loads what the first has saved.
+    """
+    from megatron.core.optimizer import ChainedOptimizer
+    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+
+    @around(ChainedOptimizer, "sharded_state_dict", "self", "model_sharded_state_dict")
+    def with_steps(original: Callable[..., Any], chain: Any, *args: Any, **kwargs: Any) -> Any:
+        inner = (
+            each.optimizer for each in chain.chained_optimizers if isinstance(each, DistributedOptimizer)
+        )
+        adams = [adam for adam in inner if isinstance(adam, torch.optim.Adam)]
+        empty = [adam for adam in adams if not any(group["params"] for group in adam.param_groups)]
+        steps = (state["step"] for adam in adams if adam not in empty for state in adam.state.values())
+        step = next(steps, torch.zeros((), device="cpu"))
+        for adam in empty:
+            adam.state["no weight"] = {"step": step.clone()}  # type: ignore[index]
+        return original(chain, *args, **kwargs)
 
 
 def load_the_state_of_either_adam(kind: type) -> None:

@@ -31,8 +31,11 @@ def checked(flags: Flags, architecture: str) -> Flags:
     args = with_defaults(flags)
     _check_pad_id(args)
     if _is_rotary(args):
+        # Latent attention has its own RoPE, which we cannot reset. RoPE is relative, so documents that
+        # are kept apart need no reset.
+        latent = () if any(_given(args, *MASKING)) else ("multi_latent_attention",)
         for flag in _given(args, *RESETTING):
-            _refuse(flag, _given(args, "apply_rope_fusion", "multi_latent_attention"))
+            _refuse(flag, _given(args, "apply_rope_fusion", *latent))
     elif args.reset_position_ids and not args.dataloader_inter_document_masking:
         _refuse("reset_position_ids", _other_than(args, position_embedding_type="learned_absolute"))
     for flag in _given(args, *MASKING):
@@ -43,7 +46,7 @@ def checked(flags: Flags, architecture: str) -> Flags:
 
 
 def apply_patches(args: Namespace, causal_attention: Callable[..., Any]) -> None:
-    if any(_given(args, *RESETTING)) and _is_rotary(args):
+    if any(_given(args, *RESETTING)) and _is_rotary(args) and not args.multi_latent_attention:
         patches.rotate_by_position_ids()
     if any(_given(args, *MASKING)):
         patches.keep_documents_apart(causal_attention)

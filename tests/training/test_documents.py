@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from megatron_patches import load_run
+from tests.cluster.support import ROOT
 from tests.support import oracles
 from tests.support.corpus import EOD, MASKING, PAD, PADS, STOCK, random_documents, write_corpus
 from tests.support.routing import Tape, as_array, logits
@@ -16,6 +17,7 @@ from tests.support.training import CP, EP, PP, TP
 from tests.training.nano import train, trained
 from tests.training.test_layouts import DEEP, FULL, INTERLEAVED, SELECTIVE, SHORT
 
+DEEPSEEK = str(ROOT / "tests/model/deepseek-v3.yaml")
 TOP_K = 3
 FP32, ONE_STEP = "megatron.bf16=false", ("megatron.train_iters=1", "megatron.eval_iters=0")
 RESET = ("megatron.reset_attention_mask=true", "megatron.reset_position_ids=true")
@@ -108,6 +110,13 @@ def test_each_document_gets_what_it_gets_alone(tmp_path, text, flags):
         for depth in (1, 2):  # an MTP module learns where no document ends before its target
             before_target = np.lib.stride_tricks.sliding_window_view(tokens, depth + 1)
             assert learners[depth].tolist() == [*(before_target != EOD).all(-1), *[False] * depth]
+
+
+def test_latent_attention_keeps_documents_apart(tmp_path, text):
+    """Its keys do not restart their positions, so only what enters the two heads is the same."""
+    still = ("balancer=frozen", "megatron.lr=0", "megatron.min_lr=0", "megatron.train_iters=1")
+    outcome = train(tmp_path, *text, MASKING, *still, config=DEEPSEEK, probe=Alone())
+    assert np.array(outcome.ok().results[0]["errors"])[:, -2:].max() < 1e-4
 
 
 @pytest.mark.matrix
