@@ -40,7 +40,8 @@ class RouterSetup:
         self._is_resolved, self._saved, goes_on = collective.on_last_rank(read)
         if goes_on:
             said = {name: value for name, value in said.items() if name not in _ONCE_OVERRIDDEN}
-        given = (before, {}) if self._is_resolved else (said, self._saved)
+        own = {name: before[name] for name in router_flags.MODEL_FLAGS}  # a script's defaults beat the rule's
+        given = (before, {}) if self._is_resolved else (said, own | self._saved)
         settings = router_flags.router_settings(self.balancer, *given)
         #: The flags that are no longer as the script had them.
         self.changed = [f"{k}={value}" for k, value in settings.items() if plain(getattr(model, k)) != value]
@@ -62,13 +63,13 @@ class RouterSetup:
 
     def notes(self, given: list[str] | None) -> list[str]:
         """What to tell the user. `given` are the flags that a user of `idbal train` has set."""
-        lines, usual = [], router_flags.router_settings(self.balancer)
-        unusual = {
-            name: value
-            for name, value in self._settings.items()
-            if (value != usual[name] if name in usual else not is_default(name, value))
-        }
-        inherited = [f"{name}={value}" for name, value in unusual.items() if name not in (given or ())]
+        lines, settings = [], self._settings
+        names = [name for name in router_flags.MODEL_FLAGS if name in settings and name != SCORES]
+        names = [name for name in names if not is_default(name, settings[name])]
+        names += [SCORES] * (settings[SCORES] != self.balancer.score_function)
+        names += [KIND, COEFFICIENT] * (router_flags.SEQUENCE_LOSS in router_flags.losses(settings))
+        names += [BIAS] * (self.has_bias and not self.balancer.biased)
+        inherited = [f"{name}={settings[name]}" for name in names if name not in (given or ())]
         if self._is_resolved and self._saved and inherited:
             lines.append(f"The routers go on as they were trained, with {', '.join(inherited)}.")
         if self._saved and (changes := saved_routing.differences(self._saved, vars(global_vars.get_args()))):

@@ -18,7 +18,14 @@ from megatron_patches.formats import CONFIG_FILE, RUN
 from megatron_patches.megatron_args import batches, documents, support, table
 from megatron_patches.megatron_args.flags import Flags, default_of, is_default, is_flag, plain
 from megatron_patches.megatron_args.parallel import CP, EP, PP, TP
-from megatron_patches.megatron_args.router_flags import BIAS, COEFFICIENT, KIND, SCORES, router_settings
+from megatron_patches.megatron_args.router_flags import (
+    BIAS,
+    COEFFICIENT,
+    KIND,
+    PRE_SOFTMAX,
+    SCORES,
+    router_settings,
+)
 from megatron_patches.megatron_args.saved_routing import GIVEN, UNLISTED
 from megatron_patches.runs.folder import FLAG
 
@@ -68,6 +75,8 @@ class RunIdentity:
             if name not in saved:  # it did not exist then
                 saved[name] = default_of(name) if is_set and name in (self.given or [name]) else value
         saved, now = saved | routing, self.fixed | self.routing
+        if now[SCORES] != "softmax":  # it has no effect then
+            del now[PRE_SOFTMAX]
         return {name: (saved[name], value) for name, value in now.items() if saved[name] != value}
 
     def kept_defaults(self, derived: Collection[str]) -> Flags:

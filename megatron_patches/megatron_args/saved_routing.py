@@ -31,8 +31,9 @@ from megatron_patches.runs.folder import CHECKPOINTS, FLAG
 #: In run.json: the fixed arguments that `settings` leaves out, and the flags that the user has set.
 UNLISTED, GIVEN = "unlisted_flags", "given_flags"
 #: They belong to a job and not to its model, so a change is said and not undone.
-_OF_THE_JOB = ("moe_z_loss_coeff", "moe_input_jitter_eps", "moe_expert_capacity_factor", "moe_router_dtype")
-_READ = (*INHERITED, *_OF_THE_JOB, "moe_router_quantile_balancing_estimation_scope")
+_OF_THE_JOB = ("moe_z_loss_coeff", "moe_input_jitter_eps", "moe_expert_capacity_factor")
+_DTYPE = "moe_router_dtype"
+_READ = (*INHERITED, *_OF_THE_JOB, _DTYPE, "bf16", "fp16", "moe_router_quantile_balancing_estimation_scope")
 
 
 def of_checkpoint(checkpoint: Path) -> Flags | None:
@@ -76,6 +77,7 @@ def _effects(values: Values) -> Iterator[tuple[str, Any]]:
     yield from ((name, values.get(name) or None) for name in (*MODEL_FLAGS, *_OF_THE_JOB))
     yield PRE_SOFTMAX, bool(values.get(PRE_SOFTMAX)) and values.get(SCORES) == "softmax"
     yield "moe_router_topk_scaling_factor", values.get("moe_router_topk_scaling_factor") or 1.0
+    yield _DTYPE, values.get(_DTYPE) or next(filter(values.get, ("bf16", "fp16")), "fp32")
     yield BIAS, has_bias(values)
     terms = losses(values)
     yield from ((kind, terms.get(kind, 0.0)) for kind in (SEQUENCE_LOSS, "aux_loss", "global_aux_loss"))
