@@ -42,6 +42,7 @@ class Specs:
     """Says what a model is built from. `model` is its `FamilyConfig`."""
 
     model_class: ClassVar[type[FusedLossModel]] = FusedLossModel
+    experts_class: ClassVar[type[StackedExperts]] = StackedExperts
 
     def __init__(self, model: Any) -> None:
         self.model, self.config = model, model.transformer
@@ -61,7 +62,7 @@ class Specs:
         """Megatron's spec of an MoE layer, with those of our parts that apply."""
         if "experts" in self.model.stock_parts:
             return stock
-        parts = replace(stock.keywords["submodules"], experts=StackedExperts)
+        parts = replace(stock.keywords["submodules"], experts=self.experts_class)
         if "dispatcher" in self.model.stock_parts:
             return partial(MoELayer, submodules=parts)
         return partial(IndexMoELayer, submodules=replace(parts, router=IndexRouter))

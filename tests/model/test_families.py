@@ -52,7 +52,12 @@ def _run_ours(tree, weights):
     global_vars.get_run_config().to_yaml(file := tree["run"]["dir"] + ".yaml")
     with open(file) as saved:  # noqa: PTH123
         options = yaml.safe_load(saved)["model"]
-    return logits, gradients, options, {type(module).__name__ for module in model.modules()}
+    return (
+        logits,
+        gradients,
+        options,
+        {kind.__name__ for module in model.modules() for kind in type(module).__mro__},
+    )
 
 
 def _error(ours, theirs):

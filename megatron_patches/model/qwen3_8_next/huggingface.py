@@ -28,12 +28,12 @@ class Qwen38Next(Qwen3Next):
     def read(self, keys: Keys) -> Config:
         keys.ignore(*_UNUSED.split())
         keys.require("ple_layer_ids", [])
-        for name, value in self._residual(self.hidden).items():
+        for name, value in self.gated_residual(self.hidden).items():
             keys.require(name, keys.get(name, type(value)) and value)
         return super().read(keys)
 
     @classmethod
-    def _residual(cls, hidden: int) -> Config:
+    def gated_residual(cls, hidden: int) -> Config:
         return {"hc_count": cls.streams, "hc_lowrank": hidden // 8, "output_gate_type": "sigmoid"}
 
     @classmethod
@@ -43,7 +43,7 @@ class Qwen38Next(Qwen3Next):
     @classmethod
     def describe_layers(cls, saved: Saved) -> Config:
         saved.refuse_if("final_read.norm_weight" not in saved.shapes, "architecture")
-        return super().describe_layers(saved) | cls._residual(saved["hidden_size"])
+        return super().describe_layers(saved) | cls.gated_residual(saved["hidden_size"])
 
     def final_norm(self) -> Pieces:
         return under("final_read.", "model.hyper_connection_mixer.", self.reader())
