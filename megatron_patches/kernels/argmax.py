@@ -17,9 +17,11 @@ def top_indices(values_TN: Tensor, k: int) -> Tensor:
     """[T, K]: distinct positions of each fp32 row's largest values, which must exceed -inf. It overwrites."""
     if not values_TN.is_cpu or k > MOST_ROUNDS:
         return values_TN.topk(k).indices
-    values, rows = values_TN.numpy(), np.arange(len(values_TN))
-    chosen = np.empty((len(rows), k), np.int64)
+    values = values_TN.contiguous().numpy()
+    flat, starts = values.reshape(-1), np.arange(0, values.size, values.shape[1])
+    chosen_KT = np.empty((k, len(values)), np.int64)
     for rank in range(k):
-        best = chosen[:, rank] = values.argmax(1)
-        values[rows, best] = -np.inf
-    return torch.from_numpy(chosen)
+        if rank:
+            flat[starts + chosen_KT[rank - 1]] = -np.inf
+        values.argmax(1, out=chosen_KT[rank])
+    return torch.from_numpy(chosen_KT.T.copy())

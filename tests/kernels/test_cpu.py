@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_patches.kernels import delta_rule, norm_cpu
+from megatron_patches.kernels.argmax import top_indices
 from tests.kernels.cases import compare, leaf
 from tests.kernels.test_kernels import recurrence
 
@@ -95,3 +96,10 @@ def test_rms_norm(size):
         [],
         torch.float32,
     )
+
+
+@given(st.integers(0, 9), st.integers(1, 12), st.booleans())
+def test_top_indices_are_torchs(rows, k, transposed):
+    torch.manual_seed(0)
+    values = torch.randn(20, rows).T if transposed else torch.randn(rows, 20)
+    assert torch.equal(top_indices(values.clone(), k), values.topk(k).indices)
