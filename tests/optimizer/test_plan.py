@@ -62,6 +62,12 @@ def test_the_small_experiment_fits_on_64_gpus_by_the_recipe():
     }
 
 
+@matrix
+def test_padding_that_outgrows_the_gpus_is_refused_with_the_compact_layout_as_advice():
+    refusal = plan("muon", gpus=512)
+    assert "will not fit" in refusal and refusal.endswith(f"on 512 GPUs: {COMPACT}")
+
+
 REFUSED = {
     "muon_tp_mode": "layer_sharded",
     "muon_ns_batch_size": 8,

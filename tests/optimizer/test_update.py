@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.cluster.support import ROOT
 from tests.optimizer.support import BF16, LATENT, MUON, SHARDED, STEADY, Steps, above, errors_by_kind
 from tests.training.nano import train
 
@@ -43,6 +44,13 @@ def test_latent_attention_dense_layers_and_megatrons_experts_need_nothing_more(t
         "mtp input",
     }
     assert above(errors, TOLERANCE) == {}
+
+
+@matrix
+@pytest.mark.parametrize("family", ["deepseek-v3", "glm-4.5", "qwen3-moe"])
+def test_the_other_families_follow_the_recipe_on_our_experts(tmp_path, family):
+    errors = errors_by_kind(steps(tmp_path, config=str(ROOT / f"tests/model/{family}.yaml")))
+    assert "stacked gate and up" in errors and above(errors, TOLERANCE) == {}
 
 
 def test_bf16_updates_the_fp32_copies_under_the_distributed_optimizer(tmp_path):
