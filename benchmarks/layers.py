@@ -1,6 +1,6 @@
 """The MoE layer, the router and the two heads beside their peers, on one GPU in bf16.
 
-    python -m benchmarks.layers [moe] [router] [heads] [--shapes quick|default|all]
+    python -m benchmarks.layers [moe] [router] [heads] [--shapes quick|default|all] [--fused]
 
 Each figure is a forward and a backward pass, with weight gradients accumulated in fp32.
 Needs `pip install liger-kernel==0.8.7`. Megatron runs without Transformer Engine's fusions.
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from benchmarks.gpu import accumulate, ceilings, measure, parameter, print_table, roofline, tune_quickly
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.experts import routed_experts
+from megatron_patches.kernels.experts_fused import fused_experts
 from megatron_patches.kernels.loss import linear_cross_entropy
 from megatron_patches.kernels.routing import route
 
@@ -72,7 +73,7 @@ def grouped_mm_experts(x, experts, weights, fc1, fc2):
     return torch.zeros_like(x).index_add_(0, tokens, F.grouped_mm(hidden, fc2.mT, offs=ends))
 
 
-def moe_row(model, experts, topk, tokens, skewed):
+def moe_row(model, experts, topk, tokens, skewed, fused):
     torch.manual_seed(0)
     hidden, width = MODELS[model]
     weights = [
@@ -92,7 +93,7 @@ def moe_row(model, experts, topk, tokens, skewed):
 
         return measure(work)
 
-    ours, liger = layer(route, routed_experts), layer(torch_route, liger_experts)
+    ours, liger = layer(route, fused_experts if fused else routed_experts), layer(torch_route, liger_experts)
     grouped = layer(torch_route, grouped_mm_experts)
     counts = sort_assignments(route(x, weights[0], bias, topk)[1], experts).counts()
     # A used weight is read twice in bf16, and its gradient read and written in fp32.
@@ -146,7 +147,7 @@ def router_row(hidden, topk, tokens):
     return hidden, topk, tokens, ours, theirs, theirs / ours, floor, f"{our_peak:.2f} / {their_peak:.2f}"
 
 
-def heads_row(hidden, tokens):
+def heads_row(hidden, tokens, fused):
     from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction as Liger
     from megatron.core.tensor_parallel import vocab_parallel_cross_entropy
 
@@ -176,7 +177,9 @@ def heads_row(hidden, tokens):
         factor = -(-VOCABULARY // (chunks * hidden))  # its own choice would be chunks of a few dozen tokens
         return both_heads(lambda x: Liger.apply(x, weight, targets, *options, factor)[0])
 
-    ours = both_heads(lambda x: linear_cross_entropy(x, weight, targets, last_use=x is inputs[1])[0].mean())
+    ours = both_heads(
+        lambda x: linear_cross_entropy(x, weight, targets, last_use=x is inputs[1], fused=fused)[0].mean()
+    )
     stock = both_heads(megatron)
     best_liger = min(liger(chunks) for chunks in (max(1, tokens // 8192), max(2, tokens // 4096)))
     floor = roofline(0, 12 * tokens * hidden * VOCABULARY)
@@ -197,6 +200,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["moe", "router", "heads"])
     parser.add_argument("--shapes", choices=MOE_SHAPES, default="default")
+    parser.add_argument("--fused", action="store_true", help="ours are those of kernels=fused")
     options = parser.parse_args()
     tune_quickly()
     # Training hands over to autograd's thread once a micro-batch, not once a layer.
@@ -205,7 +209,7 @@ def main():
     print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e9:.2f} TB/s, {rate / 1e9:.0f} TFLOP/s in bf16")
     if "moe" in options.parts:
         header = "model, experts, K, tokens, MaxVio, ours ms, Liger ms, grouped_mm ms, speed-up, roofline ms"
-        rows = itertools.starmap(moe_row, MOE_SHAPES[options.shapes])
+        rows = (moe_row(*shape, options.fused) for shape in MOE_SHAPES[options.shapes])
         print_table("MoE layer", [*header.split(", "), "of roofline", "peak GiB"], rows)
     if {"router", "heads"} & set(options.parts):
         from megatron.core import parallel_state
@@ -224,9 +228,8 @@ def main():
         header = "hidden, tokens, ours ms, Megatron ms, Liger ms, speed-up, roofline ms, peak GiB"
         shapes = [(1024, 4096), (1024, 16384), (2048, 8192), (1536, 10000)]
         shapes += [(1024, 65536)] * (options.shapes == "all")
-        print_table(
-            "LM and MTP heads with their loss", header.split(", "), itertools.starmap(heads_row, shapes)
-        )
+        rows = (heads_row(*shape, options.fused) for shape in shapes)
+        print_table("LM and MTP heads with their loss", header.split(", "), rows)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

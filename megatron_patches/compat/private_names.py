@@ -21,6 +21,7 @@ USED = {
     f"{_CORE}.optimizer.emerging_optimizers": ("_EMERGING_OPTIMIZERS",),
     f"{_CORE}.pipeline_parallel.schedules": ("_get_pipeline_hidden_size",),
     f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": ("_compute_gates",),
+    f"{_CORE}.tensor_parallel.layers": ("_grad_accum_fusion_available",),
     f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
     f"{_LAYERS}.moe.router:TopKRouter": ("_maintain_float32_expert_bias",),
     "megatron.training.checkpointing": ("_should_delete_previous_checkpoint",),
@@ -78,5 +79,6 @@ ATTRIBUTES = {
     "torch.nn:Module": ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks"),
     f"{_LAYERS}.transformer_layer:TransformerLayer": (
         *("residual_read_self_attn", "residual_write_self_attn", "residual_read_mlp", "residual_write_mlp"),
+        "bias_dropout_add_exec_handler",
     ),
 }

@@ -26,16 +26,14 @@ def routed_experts(
     fc2: Tensor,
     shared: SharedExpert | None = None,
     exchange: Exchange | None = None,
-    fused: bool = False,
 ) -> Tensor:
     """[T, H]: each token's weighted sum over its experts. fc1 is [E, 2F, H], gate first; fc2 [E, H, F].
 
-    With `exchange`, fc1 and fc2 are this rank's share of the experts. `fused` allows the Triton kernels
-    that have not yet run on a GPU.
+    With `exchange`, fc1 and fc2 are this rank's share of the experts.
     """
     routing = exchange or sort_assignments(experts_TK, len(fc1))
     inputs = x_TH.contiguous(), weights_TK.float().contiguous()
-    return _Experts.apply(routing, fused, *inputs, fc1, fc2, *shared or ())
+    return _Experts.apply(routing, *inputs, fc1, fc2, *shared or ())
 
 
 class Plan(Protocol):
@@ -63,39 +61,34 @@ class _NoRows:
         pass
 
 
-def _plan(assignments: Assignments | None, x_TH: Tensor, fused: bool) -> Any:
+def _plan(assignments: Assignments | None, x_TH: Tensor) -> Any:
     if assignments is None or not len(assignments.order):
         return _NoRows()
-    return TritonPlan(assignments, fused) if backend.uses_triton(x_TH) else TiledPlan(assignments)
+    return TritonPlan(assignments) if backend.uses_triton(x_TH) else TiledPlan(assignments)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        routing: Exchange | Assignments,
-        fused: bool,
-        x_TH: Tensor,
-        weights_TK: Tensor,
-        *parameters: Tensor,
+        ctx: Any, routing: Exchange | Assignments, x_TH: Tensor, weights_TK: Tensor, *parameters: Tensor
     ) -> Tensor:
         fc1, fc2, *rest = parameters
         shared = SharedExpert(*rest) if rest else None
-        activation, shared_saved = shared.activate(x_TH, fused) if shared else (x_TH, ())
+        activation, shared_saved = shared.activate(x_TH) if shared else (x_TH, ())
         if isinstance(routing, Exchange):
             arriving = routing.dispatch(x_TH, weights_TK)
-            plan: Plan = _plan(routing.received_assignments(), x_TH, fused)
+            plan: Plan = _plan(routing.received_assignments(), x_TH)
             shared_TH = activation @ shared.fc2.T if shared else None
             rows, row_weights = arriving()
             rows, saved = plan.forward(rows, row_weights, fc1, fc2)
             out = routing.combine(rows)(shared_TH)[0]
         else:
-            plan = _plan(routing, x_TH, fused)
+            plan = _plan(routing, x_TH)
             out, saved = plan.forward(x_TH, weights_TK, fc1, fc2)
             if shared:
                 out.addmm_(activation, shared.fc2.T)
         ctx.save_for_backward(*saved, *shared_saved)
-        ctx.routing, ctx.plan, ctx.fused, ctx.split = routing, plan, fused, len(saved)
+        ctx.routing, ctx.plan, ctx.split = routing, plan, len(saved)
         ctx.stacks, ctx.shared = (fc1, fc2), shared  # the same objects, which have `main_grad`
         return out
 
@@ -105,7 +98,7 @@ class _Experts(torch.autograd.Function):
         exchange = ctx.routing if isinstance(ctx.routing, Exchange) else None
         arriving = exchange.dispatch(grad_TH) if exchange else lambda: (grad_TH,)
         shared_TH, shared_grads = (
-            ctx.shared.backward(grad_TH, saved[ctx.split :], ctx.fused) if ctx.shared else (None, ())
+            ctx.shared.backward(grad_TH, saved[ctx.split :]) if ctx.shared else (None, ())
         )
         grad_x, grad_weights, factors = plan.backward(*arriving(), saved[: ctx.split], *ctx.stacks)
         returning = exchange.combine(grad_x, grad_weights) if exchange else None
@@ -117,4 +110,4 @@ class _Experts(torch.autograd.Function):
             grad_x, grad_weights = returning(shared_TH)
         elif shared_TH is not None:
             grad_x += shared_TH
-        return None, None, grad_x, grad_weights, *grads, *shared_grads
+        return None, grad_x, grad_weights, *grads, *shared_grads

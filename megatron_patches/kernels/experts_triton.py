@@ -25,10 +25,15 @@ FEW_ROWS, FEW_ROWS_TILE, MANY_ROWS_TILE = 100, (64, 64, 64, 4, 2), (128, 128, 64
 
 @triton.jit
 def _plan_tiles(offsets, tiles, tile_count, EXPERTS: tl.constexpr, PADDED: tl.constexpr, BM: tl.constexpr):
-    """Cut each expert's rows into tiles of (expert, first row, end row). Spare tiles are empty."""
     expert = tl.arange(0, PADDED)
     starts = tl.load(offsets + tl.minimum(expert, EXPERTS)).to(tl.int32)
     ends = tl.load(offsets + tl.minimum(expert + 1, EXPERTS)).to(tl.int32)
+    cut_tiles(expert, starts, ends, tiles, tile_count, BM)
+
+
+@triton.jit
+def cut_tiles(expert, starts, ends, tiles, tile_count, BM: tl.constexpr):
+    """Cut each expert's rows into tiles of (expert, first row, end row), 8 a program. Others are empty."""
     own = tl.cdiv(ends - starts, BM)
     before = tl.cumsum(own, 0) - own
     tile = tl.program_id(0) * 8 + tl.arange(0, 8)
@@ -46,24 +51,18 @@ def _load(pointers, mask, EXACT: tl.constexpr):
 
 
 @triton.jit
-def _grouped_product(
-    source, weight, out, gate_up, scales, order, tiles,
+def multiply_tile(
+    source, weight, order, tiles, tile, block, first, end,
     TOPK: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, FORWARD: tl.constexpr, GATHER: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    SOURCE_ROW: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """One tile of `rows @ weight[expert]`, transposed if FORWARD, with N columns and DEPTH terms.
 
-    With GATHER it reads tokens and writes sorted rows; without, it reads sorted rows and writes each
-    to its place in [T, K]. With both it is the first layer: it saves `gate_up`, and writes
-    `scale * silu(gate) * up`.
+    With GATHER it reads tokens, and otherwise sorted rows. With both it is the first layer, which has a
+    second product, `up`. A name that ends in _ROW is a stride.
     """
     SWIGLU: tl.constexpr = FORWARD and GATHER
-    BLOCKS: tl.constexpr = (N + BN - 1) // BN
     EXACT: tl.constexpr = N % BN == 0 and DEPTH % BK == 0
-    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    first, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
-    if first >= end:
-        return
     expert = tl.load(tiles + 3 * tile).to(tl.int64)
     row = first + tl.arange(0, BM)
     real = row < end
@@ -71,7 +70,7 @@ def _grouped_product(
     place = tl.load(order + row).to(tl.int32)
     column, term = block * BN + tl.arange(0, BN), tl.arange(0, BK)
 
-    left = source + ((place // TOPK).to(tl.int64) if GATHER else row)[:, None] * DEPTH + term[None, :]
+    left = source + ((place // TOPK).to(tl.int64) if GATHER else row)[:, None] * SOURCE_ROW + term[None, :]
     right = weight + expert * (N * DEPTH * (2 if SWIGLU else 1))
     right += column[None, :] * DEPTH + term[:, None] if FORWARD else term[:, None] * N + column[None, :]
     total, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
@@ -84,32 +83,48 @@ def _grouped_product(
             up = tl.dot(rows, _load(right + N * DEPTH, in_weight, EXACT), up)
         left += BK
         right += BK if FORWARD else BK * N
-
-    kind = out.dtype.element_ty
-    mask = real[:, None] & (column < N)[None, :]
-    if SWIGLU:
-        gates = gate_up + row[:, None] * (2 * N) + column[None, :]
-        tl.store(gates, total.to(kind), mask)
-        tl.store(gates + N, up.to(kind), mask)
-        total = total * tl.sigmoid(total) * up * tl.load(scales + place)[:, None]
-    tl.store(
-        out + (row if GATHER else place.to(tl.int64))[:, None] * N + column[None, :], total.to(kind), mask
-    )
+    return total, up, row, real, place, column
 
 
 @triton.jit
-def _add_weight_gradient(
-    left, right, buffer, order, offsets,
-    TOPK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, LEFT_BY_TOKEN: tl.constexpr,
+def _grouped_product(
+    source, weight, out, gate_up, scales, order, tiles,
+    TOPK: tl.constexpr, N: tl.constexpr, DEPTH: tl.constexpr, FORWARD: tl.constexpr, GATHER: tl.constexpr,
+    SOURCE_ROW: tl.constexpr, OUT_ROW: tl.constexpr, SCALE_ROW: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """With GATHER it writes sorted rows, and otherwise each to its place in [T, K].
+
+    The first layer saves `gate_up`, and writes `scale * silu(gate) * up`.
+    """
+    BLOCKS: tl.constexpr = (N + BN - 1) // BN
+    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    first, end = tl.load(tiles + 3 * tile + 1), tl.load(tiles + 3 * tile + 2)
+    if first >= end:
+        return
+    total, up, row, real, place, column = multiply_tile(
+        source, weight, order, tiles, tile, block, first, end,
+        TOPK, N, DEPTH, FORWARD, GATHER, SOURCE_ROW, BM, BN, BK,
+    )  # fmt: skip
+    kind = out.dtype.element_ty
+    mask = real[:, None] & (column < N)[None, :]
+    if FORWARD and GATHER:
+        gates = gate_up + row[:, None] * (2 * N) + column[None, :]
+        tl.store(gates, total.to(kind), mask)
+        tl.store(gates + N, up.to(kind), mask)
+        total = total * tl.sigmoid(total) * up * tl.load(scales + place.to(tl.int64) * SCALE_ROW)[:, None]
+    target = out + (row if GATHER else place.to(tl.int64))[:, None] * OUT_ROW + column[None, :]
+    tl.store(target, total.to(kind), mask)
+
+
+@triton.jit
+def add_gradient_tile(
+    left, right, buffer, order, expert, block, first, end,
+    TOPK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, LEFT_BY_TOKEN: tl.constexpr,
+    RIGHT_ROW: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """`buffer[expert] += left' @ right` over the expert's rows. One side is by token, the other sorted."""
     COLUMNS: tl.constexpr = (N + BN - 1) // BN
-    BLOCKS: tl.constexpr = (M + BM - 1) // BM * COLUMNS
-    expert, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    first, end = tl.load(offsets + expert).to(tl.int32), tl.load(offsets + expert + 1).to(tl.int32)
-    if first >= end:
-        return
     m, n = block // COLUMNS * BM + tl.arange(0, BM), block % COLUMNS * BN + tl.arange(0, BN)
     target = buffer + expert.to(tl.int64) * (M * N) + m[:, None] * N + n[None, :]
     inside = (m < M)[:, None] & (n < N)[None, :]
@@ -120,9 +135,25 @@ def _add_weight_gradient(
         token = (tl.load(order + row, row < end, other=0).to(tl.int32) // TOPK).to(tl.int64)
         left_row, right_row = (token, row.to(tl.int64)) if LEFT_BY_TOKEN else (row.to(tl.int64), token)
         lefts = tl.load(left + left_row[:, None] * M + m[None, :], real & (m < M)[None, :], other=0.0)
-        rights = tl.load(right + right_row[:, None] * N + n[None, :], real & (n < N)[None, :], other=0.0)
+        rights = tl.load(right + right_row[:, None] * RIGHT_ROW + n[None, :], real & (n < N)[None, :], 0.0)
         total = tl.dot(tl.trans(lefts), rights, total)
     tl.store(target, total.to(buffer.dtype.element_ty), inside)
+
+
+@triton.jit
+def _add_weight_gradient(
+    left, right, buffer, order, offsets,
+    TOPK: tl.constexpr, M: tl.constexpr, N: tl.constexpr, LEFT_BY_TOKEN: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    BLOCKS: tl.constexpr = (M + BM - 1) // BM * ((N + BN - 1) // BN)
+    expert, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    first, end = tl.load(offsets + expert).to(tl.int32), tl.load(offsets + expert + 1).to(tl.int32)
+    if first >= end:
+        return
+    add_gradient_tile(
+        left, right, buffer, order, expert, block, first, end, TOPK, M, N, LEFT_BY_TOKEN, N, BM, BN, BK
+    )
 
 
 @triton.jit
@@ -135,54 +166,61 @@ def _sum_by_token(rows, out, TOPK: tl.constexpr, HIDDEN: tl.constexpr, PADDED: t
     tl.store(out + token * HIDDEN + column, total.to(out.dtype.element_ty), column < HIDDEN)
 
 
+def empty_tiles(like: Tensor, rows: int, experts: int) -> Tensor:
+    """Room for at least as many tiles as any loads need."""
+    return like.new_empty((rows // HEIGHT + min(experts, rows), 3), dtype=torch.int32)
+
+
 class TritonPlan:
     """One micro-batch's tiles, and the launches over them. `Plan` in experts.py describes the methods."""
 
-    def __init__(self, assignments: Assignments, recompute_activation: bool) -> None:
+    def __init__(self, assignments: Assignments, tiles: Tensor | None = None) -> None:
         self.order, self.offsets, self.topk = assignments.order, assignments.offsets, assignments.topk
-        self.rows, experts = self.order.shape[0], self.offsets.shape[0] - 1
-        self.recompute_activation = recompute_activation
-        self.count = self.rows // HEIGHT + min(experts, self.rows)  # at least as many as any loads need
-        self.tiles = self.order.new_empty((self.count, 3), dtype=torch.int32)
-        _plan_tiles[(blocks(self.count, 8),)](
-            self.offsets, self.tiles, self.count, experts, padded(experts), HEIGHT
-        )
+        self.rows, self.experts = self.order.shape[0], self.offsets.shape[0] - 1
+        self.tiles = empty_tiles(self.order, self.rows, self.experts) if tiles is None else tiles
+        self.count = self.tiles.shape[0]
+        if tiles is None:
+            _plan_tiles[(blocks(self.count, 8),)](
+                self.offsets, self.tiles, self.count, self.experts, padded(self.experts), HEIGHT
+            )
 
     def forward(self, x_TH: Tensor, weights_TK: Tensor, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Any]:
-        _, hidden, width = fc2.shape
-        gate_up = x_TH.new_empty(self.rows, 2 * width)
-        activation = self._from_tokens(x_TH, fc1, width, gate_up, weights_TK)
-        saved = x_TH, weights_TK, gate_up, None if self.recompute_activation else activation
-        return self._to_tokens(activation, fc2, hidden, forward=True), saved
+        gate_up, activation = self.activate(x_TH, weights_TK.view(-1), fc1)
+        saved = x_TH, weights_TK, gate_up, activation
+        return self._to_tokens(activation, fc2, x_TH.shape[1], forward=True), saved
 
     def backward(self, grad_TH: Tensor, saved: Any, fc1: Tensor, fc2: Tensor) -> tuple[Tensor, Tensor, Any]:
-        (x_TH, weights_TK, gate_up, activation), (_, hidden, width) = saved, fc2.shape
-        grad_gate_up, grad_weights, activation = swiglu_backward(
-            self._from_tokens(grad_TH, fc2, width), gate_up, weights_TK, self.order, activation
-        )
+        x_TH, weights_TK, gate_up, activation = saved
+        grad_AF = self._product(grad_TH, fc2, torch.empty_like(activation), forward=False, gather=True)
+        grad_gate_up, grad_weights = swiglu_backward(grad_AF, gate_up, weights_TK, self.order)
+        del grad_AF
         factors = (grad_gate_up, x_TH, False), (grad_TH, activation, True)
-        return self._to_tokens(grad_gate_up, fc1, hidden, forward=False), grad_weights, factors
+        return self._to_tokens(grad_gate_up, fc1, x_TH.shape[1], forward=False), grad_weights, factors
 
     def add_weight_gradient(self, buffer: Tensor, left: Tensor, right: Tensor, left_by_token: bool) -> None:
-        experts, m, n = buffer.shape
-        few = self.rows <= FEW_ROWS * experts
-        rows, columns, depth, warps, stages = FEW_ROWS_TILE if few else MANY_ROWS_TILE
-        _add_weight_gradient[(experts * blocks(m, rows) * blocks(n, columns),)](
-            *(left, right, buffer, self.order, self.offsets),
-            *(self.topk, m, n, left_by_token, rows, columns, depth),
-            num_warps=warps,
-            num_stages=fitting_stages(left, stages, 2 * depth * (rows + columns)),
+        (experts, m, n), tile = buffer.shape, self.gradient_tile(left)
+        _add_weight_gradient[(experts * blocks(m, tile["BM"]) * blocks(n, tile["BN"]),)](
+            left, right, buffer, self.order, self.offsets, self.topk, m, n, left_by_token, **tile
         )
 
-    def _from_tokens(
-        self, x: Tensor, weight: Tensor, width: int, gate_up: Any = None, scales: Any = None
-    ) -> Tensor:
-        """Multiply tokens by their experts' weights, into [A, width], sorted by expert."""
-        return self._product(x, weight, gate_up, scales, width, gate_up is not None, True, 128)
+    def gradient_tile(self, like: Tensor) -> dict[str, int]:
+        few = self.rows <= FEW_ROWS * self.experts
+        rows, columns, depth, warps, stages = FEW_ROWS_TILE if few else MANY_ROWS_TILE
+        stages = fitting_stages(like, stages, 2 * depth * (rows + columns))
+        return {"BM": rows, "BN": columns, "BK": depth, "num_warps": warps, "num_stages": stages}
+
+    def activate(self, x_TH: Tensor, weights_A: Tensor, fc1: Tensor) -> tuple[Tensor, Tensor]:
+        """The first layer's output and its weighted activation, sorted by expert."""
+        gate_up, activation = (x_TH.new_empty(self.rows, fc1.shape[1] // parts) for parts in (1, 2))
+        return gate_up, self._product(x_TH, fc1, activation, True, True, gate_up, weights_A)
+
+    def to_places(self, rows: Tensor, weight: Tensor, out_AH: Tensor, forward: bool) -> Tensor:
+        """Multiply sorted rows by their experts' weights, and write each to its place in [T, K]."""
+        return self._product(rows, weight, out_AH, forward, gather=False)
 
     def _to_tokens(self, rows: Tensor, weight: Tensor, hidden: int, forward: bool) -> Tensor:
-        """Multiply sorted rows by their experts' weights, and sum them by token into [T, hidden]."""
-        out = self._product(rows, weight, None, None, hidden, forward, False, 256)
+        """The same, summed by token into [T, hidden]."""
+        out = self.to_places(rows, weight, rows.new_empty(self.rows, hidden), forward)
         if self.topk == 1:
             return out
         sums = out.new_empty(self.rows // self.topk, hidden)
@@ -193,17 +231,18 @@ class TritonPlan:
         self,
         x: Tensor,
         weight: Tensor,
-        gate_up: Any,
-        scales: Any,
-        n: int,
+        out: Tensor,
         forward: bool,
         gather: bool,
-        most: int,
+        gate_up: Tensor | None = None,
+        scales_A: Tensor | None = None,
     ) -> Tensor:
-        out, columns = x.new_empty(self.rows, n), max(16, min(most, padded(n)))
+        n = out.shape[1]
+        columns = max(16, min(128 if gather else 256, padded(n)))
+        strides = x.stride(0), out.stride(0), 1 if scales_A is None else scales_A.stride(0)
         _grouped_product[(self.count * blocks(n, columns),)](
-            *(x, weight, out, gate_up, scales, self.order, self.tiles),
-            *(self.topk, n, x.shape[1], forward, gather, HEIGHT, columns, DEPTH_STEP),
+            *(x, weight, out, gate_up, scales_A, self.order, self.tiles),
+            *(self.topk, n, x.shape[1], forward, gather, *strides, HEIGHT, columns, DEPTH_STEP),
             num_warps=8,
             num_stages=fitting_stages(x, 3 if gather and not forward else 4, 2 * DEPTH_STEP * (HEIGHT + 256)),
         )

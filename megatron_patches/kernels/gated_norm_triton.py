@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_patches.kernels import backend
+from megatron_patches.kernels.gradients import add_product, weight_gradient
 from megatron_patches.kernels.partial_sums_triton import add_partial_sums
 
 #: The backward pass has at most this many programs, each with a partial sum of the weight's gradient.
@@ -47,13 +48,51 @@ class GatedNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, gate), weight = ctx.saved_tensors, ctx.weight
-        blocks, arguments = _arguments(x, gate, weight, ctx.options)
-        programs = blocks if weight is None else min(blocks, PROGRAMS)
-        d_x = torch.empty_like(backend.unit_stride(x))
-        d_gate = None if gate is None else gate.new_empty(gate.shape)
-        partials = None if weight is None else x.new_empty(programs, x.shape[3], dtype=torch.float32)
-        _gated_norm_backward[(programs,)](grad.contiguous(), d_x, d_x.stride(), d_gate, partials, *arguments)
-        return d_x, d_gate, None if partials is None else add_partial_sums(partials, weight)[0], None
+        return *_backward(grad, None, x, gate, weight, ctx.options), None
+
+
+class ProjectedNorm(torch.autograd.Function):
+    """`gated @ projection.T` as [time, batch, ...], where `gated` is `GatedNorm` of the other arguments.
+
+    It does not keep `gated`: the norm's backward kernel writes it again, for the projection's gradient.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        gated: Tensor,
+        projection: Tensor,
+        x: Tensor,
+        gate: Tensor | None,
+        weight: Tensor | None,
+        options: NormOptions,
+    ) -> Tensor:
+        ctx.save_for_backward(x, gate)
+        ctx.projection, ctx.weight, ctx.options = projection, weight, options
+        out = gated.new_empty(*gated.shape[:2], len(projection))
+        torch.mm(gated.flatten(2).flatten(0, 1), projection.T, out=out.flatten(0, 1))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, gate), grad = ctx.saved_tensors, grad.flatten(0, 1)
+        d_gated = grad @ ctx.projection
+        gated = torch.empty_like(d_gated)
+        grads = _backward(d_gated, gated, x, gate, ctx.weight, ctx.options)
+        return None, weight_gradient(ctx.projection, add_product, grad.T, gated), *grads, None
+
+
+def _backward(
+    grad: Tensor, out: Tensor | None, x: Tensor, gate: Tensor | None, weight: Any, options: NormOptions
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of x, the gate and the weight. With `out`, it also writes the result again."""
+    blocks, arguments = _arguments(x, gate, weight, options)
+    programs = blocks if weight is None else min(blocks, PROGRAMS)
+    d_x = torch.empty_like(backend.unit_stride(x))
+    d_gate = None if gate is None else gate.new_empty(gate.shape)
+    partials = None if weight is None else x.new_empty(programs, x.shape[3], dtype=torch.float32)
+    _gated_norm_backward[(programs,)](grad.contiguous(), out, d_x, d_x.stride(), d_gate, partials, *arguments)
+    return d_x, d_gate, None if partials is None else add_partial_sums(partials, weight)[0]
 
 
 def _arguments(
@@ -106,7 +145,7 @@ def _gated_norm(
 
 @triton.jit
 def _gated_norm_backward(
-    grad, d_x, d_x_strides, d_gate, partials,
+    grad, out, d_x, d_x_strides, d_gate, partials,
     x, x_strides, gate, gate_strides, weight, rows, eps, ZERO_CENTRED: tl.constexpr, SILU: tl.constexpr,
     batch, HEADS: tl.constexpr, D: tl.constexpr, BR: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
@@ -125,7 +164,10 @@ def _gated_norm_backward(
             sigmoid = tl.sigmoid(z)
             slope = sigmoid * (1 + z * (1 - sigmoid)) if SILU else sigmoid * (1 - sigmoid)
             tl.store(d_gate + row * D + d, d_y * y * slope, mask)
-            d_y *= z * sigmoid if SILU else sigmoid
+            opened = z * sigmoid if SILU else sigmoid
+            y, d_y = y * opened, d_y * opened
+        if out is not None:
+            tl.store(out + row * D + d, y, mask)
         if weight is not None:
             d_scale += d_y * unit
             d_y = norm_backward(d_y * scale, unit, factor, D)

@@ -36,9 +36,10 @@ def _scale(norm, h, H):
 
 @triton.jit
 def read_forward(
-    streams, norm, down, up, write, x, gates, rstd, lows, gate_lows, T, eps,
+    streams, norm, down, up, write, x, gates, rstd, lows, gate_lows, before, output, output_gates, T, eps,
     S: tl.constexpr, H: tl.constexpr, R: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, BR: tl.constexpr,
 ):  # fmt: skip
+    """With `before`, it first makes the streams: it writes the previous sublayer's `output` to those."""
     half: tl.constexpr = down.dtype.element_ty
     t, r, g = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT), tl.arange(0, BR), tl.arange(0, 16)
     low, gate_low = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, 16), tl.float32)
@@ -46,9 +47,18 @@ def read_forward(
         # The products take the stream before its norm, whose factor is known only at the end.
         share, gate_share = tl.zeros((BT, BR), tl.float32), tl.zeros((BT, 16), tl.float32)
         squares = tl.zeros((BT, BH), tl.float32)
+        if before is not None:
+            output_gate = tl.load(output_gates + t * S + s, t < T, 0.0)[:, None]
         for first in range(0, H, BH):
             h = first + tl.arange(0, BH)
-            stream = _tile(streams + s * H, t, T, h, H, S * H).to(tl.float32)
+            if before is None:
+                stream = _tile(streams + s * H, t, T, h, H, S * H).to(tl.float32)
+            else:
+                written = _tile(before + s * H, t, T, h, H, S * H) + output_gate * _tile(
+                    output, t, T, h, H, H
+                )
+                _put(streams + s * H, written, t, T, h, H, S * H)
+                stream = written.to(streams.dtype.element_ty).to(tl.float32)
             squares += stream * stream
             scaled = (stream * _scale(norm + s * H, h, H)).to(half)
             share = tl.dot(scaled, tl.trans(_tile(down + s * H, r, R, h, H, S * H)), share)
@@ -66,7 +76,7 @@ def read_forward(
     if write is not None:
         _put(gates, 2 * tl.sigmoid(gate_low), t, T, g, S, S)
     act = (low * tl.sigmoid(low)).to(half)
-    tl.debug_barrier()  # other threads read `rstd` back
+    tl.debug_barrier()  # other threads read `rstd` and the streams back
     mixed = tl.zeros((BT, BH), tl.float32)
     for step in range(tl.cdiv(H, BH) * S):  # one loop, so that loads run ahead across the streams
         i, h = step % S, step // S * BH + tl.arange(0, BH)

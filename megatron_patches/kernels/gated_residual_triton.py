@@ -25,6 +25,7 @@ class TritonRead(torch.autograd.Function):
     """`gated_residual.read`, with `norm` as [S * H]. It also passes the streams on, for the write.
 
     The gradient that comes back that way is then added in the read's kernel, and not by autograd.
+    With a sublayer's output and gates, the same kernel first does that sublayer's write.
     """
 
     @staticmethod
@@ -36,8 +37,10 @@ class TritonRead(torch.autograd.Function):
         up: Tensor,
         write: Tensor | None,
         eps: float,
+        *written: Tensor,
     ) -> tuple[Tensor, Tensor | None, Tensor]:
-        streams_TSH = streams_TSH.contiguous()
+        streams_TSH, *to_write = (x.contiguous() for x in (streams_TSH, *written))
+        before, streams_TSH = (streams_TSH, torch.empty_like(streams_TSH)) if written else (None, streams_TSH)
         tokens, count, hidden = streams_TSH.shape
         x_TH, rstd_TS = down.new_empty(tokens, hidden), down.new_empty(tokens, count, dtype=torch.float32)
         lows_TSR, gates_TS, gate_lows_TSS = down.new_empty(tokens, count, len(down)), None, None
@@ -46,17 +49,17 @@ class TritonRead(torch.autograd.Function):
         tiles = _tiles(streams_TSH, len(down))
         read_forward[(backend.blocks(tokens, tiles["BT"]),)](
             *(streams_TSH, norm, down, up, write, x_TH, gates_TS, rstd_TS, lows_TSR, gate_lows_TSS),
-            *(tokens, eps),
+            *(before, *(to_write or (None, None)), tokens, eps),
             **tiles,
         )
-        ctx.save_for_backward(streams_TSH, rstd_TS, lows_TSR, gate_lows_TSS)
+        ctx.save_for_backward(streams_TSH, rstd_TS, lows_TSR, gate_lows_TSS, *to_write)
         ctx.weights = norm, down, up, write
         ctx.set_materialize_grads(False)
         return x_TH, gates_TS, streams_TSH
 
     @staticmethod
     def backward(ctx: Any, d_x: Tensor | None, d_gates: Tensor | None, d_passed: Tensor | None) -> Any:
-        streams_TSH, rstd_TS, lows_TSR, gate_lows_TSS = ctx.saved_tensors
+        streams_TSH, rstd_TS, lows_TSR, gate_lows_TSS, *written = ctx.saved_tensors
         norm, down, up, write = ctx.weights
         tokens, count, hidden = streams_TSH.shape
         d_x = down.new_zeros(tokens, hidden) if d_x is None else d_x.contiguous()
@@ -83,6 +86,7 @@ class TritonRead(torch.autograd.Function):
             d_streams,
             *(None if buffer is None else hand_to_autograd(w, buffer) for w, buffer in pairs),
             None,
+            *(_write_gradients(d_streams, *written) if written else ()),
         )
 
 
@@ -113,11 +117,14 @@ class TritonWrite(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_TSH: Tensor) -> Any:
-        tokens, count, hidden = grad_TSH.shape
-        grads = [torch.empty_like(saved) for saved in ctx.saved_tensors]
-        sizes = count, hidden, backend.padded(hidden)
-        _write_backward[(tokens,)](grad_TSH.contiguous(), *ctx.saved_tensors, *grads, *sizes)
-        return grad_TSH, *grads
+        return grad_TSH, *_write_gradients(grad_TSH, *ctx.saved_tensors)
+
+
+def _write_gradients(grad_TSH: Tensor, output_TH: Tensor, gates_TS: Tensor) -> list[Tensor]:
+    (tokens, count, hidden), grads = grad_TSH.shape, [torch.empty_like(x) for x in (output_TH, gates_TS)]
+    sizes = count, hidden, backend.padded(hidden)
+    _write_backward[(tokens,)](grad_TSH.contiguous(), output_TH, gates_TS, *grads, *sizes)
+    return grads
 
 
 @triton.jit

@@ -15,40 +15,38 @@ from megatron_patches.kernels.routing_triton import float32_product
 
 
 class SharedExpert(NamedTuple):
-    """`sigmoid(gate x) * fc2 swiglu(fc1 x)`, with fc1 [2F, H], fc2 [H, F] and gate [1, H]."""
+    """`sigmoid(gate x) * fc2 swiglu(fc1 x)`, with fc1 [2F, H], fc2 [H, F] and gate [1, H] or none."""
 
     fc1: Tensor
     fc2: Tensor
-    gate: Tensor
+    gate: Tensor | None = None
 
-    def activate(self, x_TH: Tensor, fused: bool) -> tuple[Tensor, tuple[Any, ...]]:
+    def activate(self, x_TH: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
         """The input of fc2, and what `backward` needs."""
-        gate_up, triton = x_TH @ self.fc1.T, backend.uses_triton(x_TH)
-        if triton and fused:
-            activation, scales_T1 = swiglu_triton.gated_swiglu(gate_up, x_TH, self.gate)
+        gate_up = x_TH @ self.fc1.T
+        if self.gate is None:
+            scales_T1 = x_TH.new_ones(len(x_TH), 1, dtype=torch.float32)
         else:
             scales_T1 = float32_product(x_TH, self.gate.T).sigmoid_()
-            activation = swiglu.swiglu(gate_up, scales_T1)
-        return activation, (x_TH, gate_up, scales_T1, activation if triton and not fused else None)
+        activation = swiglu.swiglu(gate_up, scales_T1)
+        return activation, (x_TH, gate_up, scales_T1, activation if backend.uses_triton(x_TH) else None)
 
-    def backward(
-        self, grad_TH: Tensor, saved: tuple[Any, ...], fused: bool
-    ) -> tuple[Tensor, list[Tensor | None]]:
+    def backward(self, grad_TH: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor, list[Tensor | None]]:
         """The gradient of the input, and what autograd gets for the three weights."""
         x_TH, gate_up, scales_T1, activation = saved
         inputs = grad_TH @ self.fc2, gate_up, scales_T1
-        grad_gate_up, grad_scales, activation = (
-            swiglu_triton.swiglu_backward(*inputs, indices(len(x_TH), x_TH.device), activation)
-            if backend.uses_triton(x_TH)
-            else swiglu.swiglu_backward(*inputs)
-        )
-        if fused and backend.uses_triton(x_TH):
-            grad_logits, grad_x = swiglu_triton.gate_backward(grad_scales, scales_T1, self.gate)
+        if backend.uses_triton(x_TH):
+            grad_gate_up, grad_scales = swiglu_triton.swiglu_backward(
+                *inputs, indices(len(x_TH), x_TH.device)
+            )
         else:
-            grad_logits = torch.ops.aten.sigmoid_backward(grad_scales, scales_T1).to(x_TH.dtype)
-            grad_x = grad_logits * self.gate
-        return grad_x.addmm_(grad_gate_up, self.fc1), [
+            grad_gate_up, grad_scales, activation = swiglu.swiglu_backward(*inputs)
+        grads = [
             weight_gradient(self.fc1, add_product, grad_gate_up.T, x_TH),
             weight_gradient(self.fc2, add_product, grad_TH.T, activation),
-            weight_gradient(self.gate, add_product, grad_logits.T, x_TH),
         ]
+        if self.gate is None:
+            return grad_gate_up @ self.fc1, [*grads, None]
+        grad_logits = torch.ops.aten.sigmoid_backward(grad_scales, scales_T1).to(x_TH.dtype)
+        grad_gate = weight_gradient(self.gate, add_product, grad_logits.T, x_TH)
+        return (grad_logits * self.gate).addmm_(grad_gate_up, self.fc1), [*grads, grad_gate]

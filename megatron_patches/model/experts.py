@@ -8,7 +8,9 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor, nn
 
+from megatron_patches.kernels import backend
 from megatron_patches.kernels.experts import routed_experts
+from megatron_patches.kernels.experts_fused import fused_experts
 
 
 class StackedExperts(MegatronModule):
@@ -47,12 +49,11 @@ class StackedExperts(MegatronModule):
         Megatron's dispatchers call this too, with rows sorted by expert, the number of rows for each
         expert, and one weight a row.
         """
+        mix = fused_experts if self.fused and backend.uses_triton(x) and len(x) else routed_experts
         if routing.dim() == 2:
-            return routed_experts(x, routing, weights, self.fc1, self.fc2, fused=self.fused, **options)
+            return mix(x, routing, weights, self.fc1, self.fc2, **options)
         experts = torch.repeat_interleave(routing.to(x.device), output_size=len(x))
-        return routed_experts(
-            x, experts[:, None], weights[:, None], self.fc1, self.fc2, fused=self.fused
-        ), None
+        return mix(x, experts[:, None], weights[:, None], self.fc1, self.fc2), None
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
         axis = len(sharded_offsets)

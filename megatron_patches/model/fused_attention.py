@@ -4,6 +4,7 @@ Where Triton does not run, each is its base class. The kernels read the weights 
 convolution without calling those modules, so they wait for an overlapped parameter gather themselves.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
@@ -16,8 +17,9 @@ from torch import Tensor
 from megatron_patches.kernels import backend, delta_rule
 from megatron_patches.kernels.attention_inputs_triton import AttentionInputs
 from megatron_patches.kernels.delta_inputs_triton import DeltaInputs, Heads
-from megatron_patches.kernels.gated_norm_triton import GatedNorm
+from megatron_patches.kernels.gated_norm_triton import GatedNorm, ProjectedNorm
 from megatron_patches.model.attention import DeltaNet, SigmoidDeltaNet
+from megatron_patches.model.linear import is_plain_product
 from megatron_patches.model.norm import norm_options
 from megatron_patches.model.recompute import Recomputable
 
@@ -32,6 +34,16 @@ class _Recomputes:
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.free_until_gradient_of(result, self.config)
+
+    def _project(self, gated: Tensor, layer: Any, stock: Callable[[Tensor], Any]) -> Any:
+        """The mixer's last step: `layer`, which Megatron applies in `stock`, on the gated norm's output."""
+        if self._pending is None or self._pending.fill is not GatedNorm.fill or not is_plain_product(layer):
+            output, bias = stock(gated)
+            self._free_until_gradient_of(output)
+            return output, bias
+        inputs, self._pending = self._pending.inputs, None
+        ensure_params_ready([layer.weight])
+        return ProjectedNorm.apply(gated.detach(), layer.weight, *inputs), None
 
 
 class FusedAttention(_Recomputes, SelfAttention):
@@ -90,9 +102,7 @@ class FusedAttention(_Recomputes, SelfAttention):
         return gated.flatten(2)
 
     def forward_post_core_attn(self, core_attn_out: Tensor) -> tuple[Tensor, Tensor | None]:
-        output, bias = super().forward_post_core_attn(core_attn_out)
-        self._free_until_gradient_of(output)
-        return output, bias
+        return self._project(core_attn_out, self.linear_proj, super().forward_post_core_attn)
 
 
 class FusedDeltaNet(_Recomputes, DeltaNet):
@@ -148,9 +158,7 @@ class FusedDeltaNet(_Recomputes, DeltaNet):
         return gated.transpose(0, 1)
 
     def forward_post_core_attn(self, norm_out: Tensor) -> tuple[Tensor, Tensor | None]:
-        output, bias = super().forward_post_core_attn(norm_out)
-        self._free_until_gradient_of(output)
-        return output, bias
+        return self._project(norm_out, self.out_proj, super().forward_post_core_attn)
 
 
 class FusedSigmoidDeltaNet(FusedDeltaNet, SigmoidDeltaNet):

@@ -1,5 +1,8 @@
 """Qwen3.8-Next's gated residual, on Megatron's residual-connection slots."""
 
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.residual_connection import ResidualConnection
 from megatron.core.transformer.transformer_layer import TransformerLayer
+from megatron.core.utils import ensure_params_ready, make_viewless_tensor
 from torch import Tensor, nn
 
 from megatron_patches.kernels import backend, gated_residual
@@ -55,13 +59,30 @@ class StreamReader(nn.Module):
             if weight is not None and config.perform_initialization:
                 # Drawn from the CPU generator, which is the same on all tensor-parallel ranks.
                 weight.data.copy_(config.init_method(torch.empty(weight.shape)))
+        #: The streams that `write_and_read` has returned, and what it has read from them.
+        self._ahead: tuple[Tensor | None, Any] = None, None
 
     def forward(self, streams: Tensor) -> Any:
-        read, _ = _kernels(self.config, self.down_weight)
-        weights = self.norm_weight, self.down_weight, self.up_weight, self.write_weight
-        x, gates, passed = read(_by_stream(streams), *weights, self.config.layernorm_epsilon)
+        (written, results), self._ahead = self._ahead, (None, None)
+        if streams is not written:
+            read, _ = _kernels(self.config, self.down_weight)
+            results = read(_by_stream(streams), *self._weights(), self.config.layernorm_epsilon)
+        x, gates, passed = results
         x = x.unflatten(0, streams.shape[:-1])
         return x if gates is None else (x, passed.view_as(streams), gates)
+
+    def write_and_read(self, streams: Tensor, output_TH: Tensor, gates_TS: Tensor) -> Tensor:
+        """The previous sublayer's write. Its kernel also does the read, which `forward` then only returns."""
+        weights, eps = self._weights(), self.config.layernorm_epsilon
+        ensure_params_ready(weights)  # what this module's hook does under an overlapped parameter gather
+        results = TritonRead.apply(_by_stream(streams), *weights, eps, output_TH, gates_TS)
+        # Megatron would replace a view at the end of a layer.
+        written = make_viewless_tensor(results[2].view_as(streams), results[2].requires_grad, keep_graph=True)
+        self._ahead = written, results
+        return written
+
+    def _weights(self) -> tuple[Any, ...]:
+        return self.norm_weight, self.down_weight, self.up_weight, self.write_weight
 
 
 class GatedConnection(ResidualConnection):
@@ -70,6 +91,8 @@ class GatedConnection(ResidualConnection):
     def __init__(self, config: TransformerConfig, operation: str) -> None:
         super().__init__(STREAMS * config.hidden_size, config.hidden_size, operation=operation)
         self.config = config
+        #: Under `kernels: fused`, `write_and_read` of the reader that follows this write.
+        self.write_and_read: Callable[..., Tensor] | None = None
         if operation == "read":
             self.reader = StreamReader(config, writes=True)
 
@@ -82,6 +105,8 @@ class GatedConnection(ResidualConnection):
     ) -> Tensor:
         (output, bias), (streams, gates) = branch, state
         output = F.dropout(output if bias is None else output + bias, dropout_probability, training)
+        if self.write_and_read is not None and backend.uses_triton(output):
+            return self.write_and_read(streams, output.flatten(0, -2), gates)
         _, write = _kernels(self.config, output)
         return write(_by_stream(streams), output.flatten(0, -2), gates).view_as(streams)
 
@@ -99,6 +124,20 @@ class GatedResidualLayer(TransformerLayer):
         self.residual_write_self_attn = GatedConnection(config, "write")
         self.residual_read_mlp = GatedConnection(config, "read")
         self.residual_write_mlp = GatedConnection(config, "write")
+        if config.fused_kernels:
+            self.residual_write_self_attn.write_and_read = self.residual_read_mlp.reader.write_and_read
+            # Megatron turns gradients on for a write, and a read would then keep its tensors in evaluation.
+            self.bias_dropout_add_exec_handler = contextlib.nullcontext
+
+
+def join_layers(layers: Sequence[Any], config: TransformerConfig) -> None:
+    """Under `kernels: fused`, give each layer's last write and the next one's first read one kernel.
+
+    Not where Megatron recomputes or offloads whole layers: it then passes on other tensors.
+    """
+    if config.fused_kernels and config.recompute_granularity != "full" and not config.cpu_offloading:
+        for layer, following in itertools.pairwise(layers):
+            layer.residual_write_mlp.write_and_read = following.residual_read_self_attn.reader.write_and_read
 
 
 class GatedResidualMTPLayer(MultiTokenPredictionLayer):
@@ -115,9 +154,9 @@ class GatedResidualMTPLayer(MultiTokenPredictionLayer):
 
     def _concat_embeddings(self, hidden_states: Tensor, decoder_input: Tensor) -> Tensor:
         """Each stream is projected together with the next token's embedding."""
-        streams = self.hnorm(hidden_states).view(len(hidden_states), -1, self.config.hidden_size)
-        embedded = self.enorm(decoder_input).repeat_interleave(STREAMS, dim=1)
-        streams, _ = self.eh_proj(torch.cat((embedded, streams), dim=-1))
+        streams = self.hnorm(hidden_states).unflatten(-1, (STREAMS, -1))
+        embedded = self.enorm(decoder_input)[:, :, None].expand_as(streams)
+        streams, _ = self.eh_proj(torch.cat((embedded, streams), dim=-1).flatten(1, 2))
         streams = tensor_parallel.gather_from_tensor_model_parallel_region(streams, group=self.tp_group)
         if self.sequence_parallel:
             streams = tensor_parallel.scatter_to_sequence_parallel_region(streams, group=self.tp_group)

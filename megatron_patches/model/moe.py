@@ -7,12 +7,13 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.utils import ensure_params_ready
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatron_patches.kernels import backend
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.exchange import Exchange
 from megatron_patches.kernels.shared_expert import SharedExpert
+from megatron_patches.model.linear import is_hooked
 
 
 class IndexMoELayer(MoELayer):
@@ -31,8 +32,10 @@ class IndexMoELayer(MoELayer):
         weights_TK, experts_TK = self.route(hidden_states, padding_mask, **routing)
         x_TH, exchange = hidden_states.flatten(0, -2), None
         if self.ep_group.size() > 1:
-            assignments = sort_assignments(experts_TK, self.config.num_moe_experts)
-            exchange = Exchange(assignments, self.ep_group, self.experts.fused and backend.uses_triton(x_TH))
+            fused = self.experts.fused and backend.uses_triton(x_TH)
+            exchange = Exchange(
+                sort_assignments(experts_TK, self.config.num_moe_experts, fused), self.ep_group
+            )
         shared = self._shared_weights()
         stock = None if shared else self.shared_experts_compute(hidden_states)  # while the counts travel
         out = self.experts(x_TH, experts_TK, weights_TK, shared=shared, exchange=exchange)
@@ -41,23 +44,17 @@ class IndexMoELayer(MoELayer):
     def _shared_weights(self) -> SharedExpert | None:
         """The shared expert's weights, unless Megatron's module must run it.
 
-        That is when it has no gate, is sliced, recomputed or quantised, or its layers are being recorded.
+        That is when it is sliced, recomputed or quantised, or its layers are being recorded.
         """
         module = self.shared_experts
         if (
             type(module) is not SharedExpertMLP
-            or module.gate_weight is None
             or self.tp_group.size() > 1
             or self.shared_experts_recompute
             or self.config.quant_recipe is not None
-            or any(map(_is_hooked, (module.linear_fc1, module.linear_fc2)))
+            or any(map(is_hooked, (module.linear_fc1, module.linear_fc2)))
         ):
             return None
         weights = SharedExpert(module.linear_fc1.weight, module.linear_fc2.weight, module.gate_weight)
         ensure_params_ready(weights)  # what the modules' hooks do under an overlapped parameter gather
         return weights
-
-
-def _is_hooked(module: nn.Module) -> bool:
-    """Whether something records the module's output or gradient, as `save_activations_interval` does."""
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)

@@ -15,9 +15,12 @@ from megatron_patches.compat import no_gpu
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.exchange import Exchange
 from megatron_patches.kernels.experts import routed_experts
+from megatron_patches.kernels.experts_fused import fused_experts
 from megatron_patches.kernels.loss import linear_cross_entropy
+from megatron_patches.kernels.routing import route
 from megatron_patches.kernels.shared_expert import SharedExpert
 from tests.kernels.cases import close, expert_inputs, leaf, plain_experts
+from tests.kernels.fused_moe_cases import plain_layer
 
 RANKS = 3
 
@@ -42,14 +45,36 @@ def check_exchange(tokens, local, topk, shared, used_ranks, fused, dtype):
     expected.backward(upstream.double())
 
     x, weights, fc1, fc2 = sliced = [own(t.detach()).requires_grad_() for t in whole[:4]]
-    exchange = Exchange(sort_assignments(own(chosen), experts), dist.group.WORLD, triton=fused)
+    chosen = own(chosen)
+    exchange = Exchange(sort_assignments(chosen, experts, fused), dist.group.WORLD)
     module = SharedExpert(*whole[4:]) if shared else None
-    out = routed_experts(x, own(chosen), weights, fc1, fc2, module, exchange, fused)
+    out = (fused_experts if fused else routed_experts)(x, chosen, weights, fc1, fc2, module, exchange)
     out.backward(own(upstream))
     close(out, own(expected), dtype)
     for ours, theirs in zip(sliced, exact[:4], strict=True):
         close(ours.grad, own(theirs.grad), dtype)
     for ours, theirs in zip(whole[4:], exact[4:], strict=True):
+        close(summed(ours.grad), theirs.grad, dtype)
+
+
+def check_fused_layer_with_its_router(tokens, local, topk, dtype):
+    torch.manual_seed(0)
+    kind, experts = {"device": "cpu", "dtype": dtype}, local * RANKS
+    x, _, *weights = expert_inputs(tokens * RANKS, experts, topk, 24, 136, 8, **kind)
+    whole = [x, *weights, leaf(experts, 24, scale=0.2, **kind)]
+    exact, upstream = [t.detach().double().requires_grad_() for t in whole], torch.randn_like(x)
+    expected = plain_layer((exact[0] @ exact[-1].T).topk(topk).indices, False, *exact)
+    expected.backward(upstream.double())
+
+    x, fc1, fc2 = sliced = [own(t.detach()).requires_grad_() for t in whole[:3]]
+    weights, chosen = route(x, whole[-1], None, topk)
+    exchange = Exchange(sort_assignments(chosen, experts, fused=True), dist.group.WORLD)
+    out = fused_experts(x, chosen, weights, fc1, fc2, SharedExpert(*whole[3:-1]), exchange)
+    out.backward(own(upstream))
+    close(out, own(expected), dtype)
+    for ours, theirs in zip(sliced, exact[:3], strict=True):
+        close(ours.grad, own(theirs.grad), dtype)
+    for ours, theirs in zip(whole[3:], exact[3:], strict=True):
         close(summed(ours.grad), theirs.grad, dtype)
 
 
@@ -84,7 +109,10 @@ def check_all(interpreted=False, **init):
             check_exchange(5, 2, 2, 0, 1, fused, dtype)
         check_sliced_loss(9, 35, 0, dtype)
     check_sliced_loss(9, 35, 200, torch.float32)
-    if not interpreted:
+    if interpreted:
+        check_fused_layer_with_its_router(6, 2, 3, torch.float32)
+        check_exchange(4, 1, 2, 8, RANKS, True, torch.float16)  # a weight takes two of a row's elements
+    else:
         check_sliced_loss(1100, 20, 0, torch.float32)  # two chunks
 
 

@@ -3,11 +3,9 @@ interpreter and on a GPU."""
 
 from functools import partial
 
-import pytest
 import torch
 import torch.nn.functional as F
 
-from megatron_patches.kernels import backend, exchange_triton
 from megatron_patches.kernels.experts import routed_experts
 from megatron_patches.kernels.loss import linear_cross_entropy
 from megatron_patches.kernels.routing import route
@@ -15,7 +13,7 @@ from megatron_patches.kernels.shared_expert import SharedExpert
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
-# tokens, experts, top-K, hidden, width, loads, the shared expert's width, kernels=fused
+# tokens, experts, top-K, hidden, width, loads, the shared expert's width
 EXPERT_CASES = {
     "whole blocks": (96, 4, 2, 128, 64, "random"),
     "sizes that divide no block": (37, 7, 3, 72, 40, "random"),
@@ -24,8 +22,7 @@ EXPERT_CASES = {
     "many rows an expert": (420, 3, 2, 40, 24, "random"),
     "no tokens": (0, 4, 1, 32, 16, "random"),
     "with a shared expert": (37, 7, 3, 72, 40, "random", 24),
-    "fused, whole blocks": (32, 4, 2, 128, 64, "random", 32, True),
-    "fused, sizes that divide no block": (37, 7, 3, 72, 40, "random", 24, True),
+    "with a shared expert that has no gate": (9, 3, 2, 24, 8, "random", -16),
 }
 # tokens, experts, top-K, hidden, with a bias
 ROUTE_CASES = {
@@ -70,13 +67,20 @@ def plain_experts(chosen, x, weights, fc1, fc2, *shared):
     if not shared:
         return out
     gate, up = F.linear(x, shared[0]).chunk(2, -1)
-    return out + F.linear(F.silu(gate) * up, shared[1]) * F.linear(x, shared[2]).sigmoid()
+    return out + F.linear(F.silu(gate) * up, shared[1]) * (
+        F.linear(x, shared[2]).sigmoid() if shared[2:] else 1
+    )
 
 
 def expert_inputs(tokens, experts, topk, hidden, width, shared, **kind):
-    """x, the routing weights, fc1, fc2, and the weights of a shared expert that is `shared` wide."""
+    """x, the routing weights, fc1, fc2, and the weights of a shared expert that is `shared` wide.
+
+    With a negative width it has no gate.
+    """
     shapes = [(experts, 2 * width, hidden), (experts, hidden, width)]
-    shapes += [(2 * shared, hidden), (hidden, shared), (1, hidden)] if shared else []
+    shapes += [(2 * abs(shared), hidden), (hidden, abs(shared))] * (shared != 0) + [(1, hidden)] * (
+        shared > 0
+    )
     return [
         leaf(tokens, hidden, **kind),
         torch.rand(tokens, topk, device=kind["device"], requires_grad=True),
@@ -84,45 +88,17 @@ def expert_inputs(tokens, experts, topk, hidden, width, shared, **kind):
     ]
 
 
-def check_experts(tokens, experts, topk, hidden, width, loads, shared=0, fused=False, **kind):
+def check_experts(tokens, experts, topk, hidden, width, loads, shared=0, mix=routed_experts, **kind):
     torch.manual_seed(0)
     chosen = torch.rand(tokens, experts, device=kind["device"]).topk(topk).indices
     if loads == "one":
         chosen.fill_(experts - 1)
 
     def ours(x, weights, fc1, fc2, *rest):
-        return routed_experts(
-            x, chosen, weights, fc1, fc2, SharedExpert(*rest) if rest else None, fused=fused
-        )
+        return mix(x, chosen, weights, fc1, fc2, SharedExpert(*rest) if rest else None)
 
     inputs = expert_inputs(tokens, experts, topk, hidden, width, shared, **kind)
     compare(ours, partial(plain_experts, chosen), inputs, list(range(2, len(inputs))), kind["dtype"])
-
-
-def check_exchange_kernels(tokens, topk, hidden, ranks, local, **kind):
-    """Against indexing. test_exchange.py runs these kernels, and their references, between ranks."""
-    torch.manual_seed(0)
-    x, device = torch.randn(tokens, hidden, **kind), kind["device"]
-    if not backend.uses_triton(x):
-        pytest.skip("Only Triton has these as functions of their own.")
-    weights, order = torch.rand(tokens, topk, device=device), torch.randperm(tokens * topk, device=device)
-    places = torch.empty_like(order).view(tokens, topk)
-    rows, row_weights = exchange_triton.pack(x, weights, order, places)
-    assert rows.equal(x[order // topk]) and row_weights[:, 0].equal(weights.flatten()[order])
-    assert places.flatten().equal(order.argsort()) and exchange_triton.pack(x, None, order, places)[0].equal(
-        rows
-    )
-    rows = torch.randn_like(rows)
-    sums, returned = exchange_triton.combine(rows, places, x, row_weights)
-    assert returned.equal(weights)
-    close(sums, rows[places].double().sum(1) + x, kind["dtype"])
-    close(exchange_triton.combine(rows, places, None)[0], rows[places].double().sum(1), kind["dtype"])
-
-    counts = torch.randint(600, (ranks, local)) * (torch.rand(ranks, local) < 0.7)
-    experts = [expert for row in counts.tolist() for expert, count in enumerate(row) for _ in range(count)]
-    found = exchange_triton.sort_received(counts.to(device), len(experts))
-    assert found.order.tolist() == sorted(range(len(experts)), key=experts.__getitem__)
-    assert found.offsets.tolist() == [0, *counts.sum(0).cumsum(0).tolist()]
 
 
 def check_route(tokens, experts, topk, hidden, biased, **kind):
@@ -208,8 +184,6 @@ CHECKS = {
     "loss, huge late logits": (check_loss_with_huge_late_logits, ()),
     **{f"experts, {name}": (check_experts, case) for name, case in EXPERT_CASES.items()},
     **{f"router, {name}": (check_route, case) for name, case in ROUTE_CASES.items()},
-    "exchange, fused": (check_exchange_kernels, (13, 3, 72, 3, 5)),
-    "exchange, fused, one expert a rank": (check_exchange_kernels, (8, 1, 64, 4, 1)),
     "router, softmax": (check_route_of_recipe, (12, 3, True, 1, 1)),
     "router, softmax in groups": (check_route_of_recipe, (12, 3, True, 3, 2)),
     "router, DeepSeek's groups": (check_route_of_recipe, (40, 4, False, 5, 2)),

@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from megatron_patches.kernels import backend, exchange_triton
+from megatron_patches.kernels import backend
 from megatron_patches.kernels.experts import routed_experts
 from megatron_patches.kernels.loss import cross_entropy
 from megatron_patches.kernels.routing import route
@@ -40,14 +40,7 @@ for tokens in (16, 256):  # few and many rows an expert
         empty(tokens, 1024), chosen, weights, empty(2, 768, 1024), empty(2, 1024, 384)
     ).sum().backward()
 x, shared = empty(256, 1024), SharedExpert(empty(768, 1024), empty(1024, 384), empty(1, 1024))
-routed_experts(
-    x, chosen, weights, empty(2, 768, 1024), empty(2, 1024, 384), shared, fused=True
-).sum().backward()
-rows, row_weights = exchange_triton.pack(x, weights, chosen.flatten(), chosen)
-exchange_triton.pack(x, None, chosen.flatten(), chosen)
-exchange_triton.combine(rows, chosen, x, row_weights)
-exchange_triton.combine(rows, chosen, None)
-exchange_triton.sort_received(torch.zeros(8, 96, dtype=torch.int64), 1)
+routed_experts(x, chosen, weights, empty(2, 768, 1024), empty(2, 1024, 384), shared).sum().backward()
 route(empty(16, 1024), empty(768, 1024), torch.zeros(768), 3)[0].sum().backward()
 route(empty(16, 1024), empty(256, 1024), torch.zeros(256), 8, True, (8, 4))[0].sum().backward()
 cross_entropy(empty(2, 248_320), torch.zeros(2, dtype=torch.int64), gradient=True)

@@ -1,12 +1,16 @@
-"""The kernels of `kernels: fused` outside the MoE layer, each against plain float64 autograd."""
+"""The kernels of `kernels: fused`, each against plain float64 autograd."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 
+from megatron_patches.kernels import loss_triton
 from megatron_patches.kernels.attention_inputs_triton import AttentionInputs
 from megatron_patches.kernels.delta_inputs_triton import DeltaInputs, Heads
-from megatron_patches.kernels.gated_norm_triton import GatedNorm, NormOptions
+from megatron_patches.kernels.gated_norm_triton import GatedNorm, NormOptions, ProjectedNorm
 from megatron_patches.kernels.gated_residual_triton import TritonRead, TritonWrite
+from tests.kernels import fused_moe_cases
 from tests.kernels.cases import close, leaf
 
 EPS = 1e-3  # large enough to show
@@ -37,28 +41,96 @@ def unit(x):
     return x / (x.square().mean(-1, keepdim=True) + EPS).sqrt()
 
 
+def read_weights(hidden, **kind):
+    width, rank = 4 * hidden, hidden // 8
+    weights = [leaf(width, scale=0.3, **kind), leaf(rank, width, scale=4 * width**-0.5, **kind)]
+    return [
+        *weights,
+        leaf(width, rank, scale=rank**-0.5, **kind),
+        leaf(4, width, scale=4 * width**-0.5, **kind),
+    ]
+
+
+def plain_read(streams, norm, down, up, write=None):
+    normed = unit(streams).flatten(1) * (1 + norm)
+    x = (torch.sigmoid(F.silu(normed @ down.T / 4) @ up.T) * normed).view_as(streams).mean(1)
+    return x, None if write is None else 2 * torch.sigmoid(normed @ write.T / 4)
+
+
 def check_residual(tokens, hidden, writes, fp32_streams=False, kernels=(TritonRead, TritonWrite), **kind):
     """A read, a sublayer that is a product with `factor`, and the write."""
     torch.manual_seed(0)
-    width, rank = 4 * hidden, hidden // 8
     streams = leaf(tokens, 4, hidden, **kind | ({"dtype": torch.float32} if fp32_streams else {}))
     streams.data *= torch.tensor([0.03, 1, 3, 20], device=kind["device"])[:, None]
-    weights = [leaf(width, scale=0.3, **kind), leaf(rank, width, scale=4 * width**-0.5, **kind)]
-    weights += [leaf(width, rank, scale=rank**-0.5, **kind), leaf(4, width, scale=4 * width**-0.5, **kind)]
+    weights = read_weights(hidden, **kind)
 
     def ours(streams, factor, norm, down, up, write=None):
         x, gates, passed = kernels[0].apply(streams, norm, down, up, write, EPS)
         return (x * factor,) if write is None else (x, gates, kernels[1].apply(passed, x * factor, gates))
 
-    def plain(streams, factor, norm, down, up, write=None):
-        normed = unit(streams).flatten(1) * (1 + norm)
-        x = (torch.sigmoid(F.silu(normed @ down.T / 4) @ up.T) * normed).view_as(streams).mean(1)
-        if write is None:
+    def plain(streams, factor, *weights):
+        x, gates = plain_read(streams, *weights)
+        if gates is None:
             return (x * factor,)
-        gates = 2 * torch.sigmoid(normed @ write.T / 4)
         return x, gates, streams + torch.einsum("ts,th->tsh", gates, x * factor)
 
     compare(ours, plain, [streams, leaf(tokens, hidden, **kind)], weights[: 3 + writes], kind["dtype"])
+
+
+def check_write_and_read(tokens, hidden, fp32_streams=False, **kind):
+    """One kernel writes a sublayer's output, and reads for the next."""
+    torch.manual_seed(0)
+    streams = leaf(tokens, 4, hidden, **kind | ({"dtype": torch.float32} if fp32_streams else {}))
+    inputs = [streams, leaf(tokens, hidden, **kind), leaf(tokens, 4, **kind | {"dtype": torch.float32})]
+
+    def ours(streams, output, gates, *weights):
+        return TritonRead.apply(streams, *weights, EPS, output, gates)
+
+    def plain(streams, output, gates, *weights):
+        streams = streams + torch.einsum("ts,th->tsh", gates, output)
+        return *plain_read(streams, *weights), streams
+
+    compare(ours, plain, inputs, read_weights(hidden, **kind), kind["dtype"])
+
+
+def check_projected_norm(shape, width, normed, **kind):
+    """The input is transposed."""
+    torch.manual_seed(0)
+    (time, batch, heads, dim), options = shape, NormOptions(EPS, True)
+
+    def ours(x, gate, projection, weight=None):
+        inputs = x.transpose(0, 1), gate, weight, options
+        return (ProjectedNorm.apply(GatedNorm.apply(*inputs).detach(), projection, *inputs),)
+
+    def plain(x, gate, projection, weight=None):
+        y = x.transpose(0, 1) if weight is None else unit(x.transpose(0, 1)) * (1 + weight)
+        return ((y * gate.sigmoid()).flatten(2) @ projection.T,)
+
+    weights = [leaf(width, heads * dim, scale=(heads * dim) ** -0.5, **kind), leaf(dim, **kind)]
+    inputs = [leaf(batch, time, heads, dim, **kind), leaf(*shape, **kind)]
+    compare(ours, plain, inputs, weights[: 1 + normed], kind["dtype"])
+
+
+def check_loss_factors(**kind):
+    """No token counts; the gradient is NaN or infinite; two tokens have different ones."""
+    device = kind["device"]
+
+    def scaled(grads, row_factors):
+        grad_x = torch.ones(len(grads), 8, **kind)
+        grads, row_factors = (
+            torch.tensor(x, dtype=torch.float32, device=device) for x in (grads, row_factors)
+        )
+        common, is_common = loss_triton.scale_gradient(grads, row_factors, grad_x)
+        return common.item(), is_common.item(), grad_x[:, 0].tolist()
+
+    assert scaled([math.nan, 2, 2], [0, 0.5, 0.25]) == (2, True, [0, 1, 0.5])
+    assert scaled([3, 5], [0, 0]) == (0, True, [0, 0])
+    assert scaled([math.inf, math.inf], [1, 1])[:2] == (math.inf, True)
+    assert not scaled([2, 2, 3], [1, 1, 1])[1]
+    late = (torch.arange(1030, device=device) == 1029).float()
+    assert not loss_triton.scale_gradient(late, torch.ones_like(late), None)[1]
+    common, is_common, _ = scaled([math.nan, math.nan], [1, 1])
+    assert math.isnan(common) and is_common
 
 
 def check_gated_norm(shape, gate, zero_centred, **kind):
@@ -139,11 +211,17 @@ def check_delta_inputs(time, batch, heads, taps, documents, **kind):
 
 
 CHECKS = {
+    **fused_moe_cases.CHECKS,
     "residual, whole tiles": (check_residual, (64, 128, True)),
     "residual, sizes that divide no tile": (check_residual, (70, 72, True)),
     "residual, one token": (check_residual, (1, 32, True)),
     "residual, fp32 streams": (check_residual, (5, 40, True, True)),
     "residual, the final read": (check_residual, (9, 24, False)),
+    "write and read": (check_write_and_read, (67, 72)),
+    "write and read, fp32 streams": (check_write_and_read, (5, 24, True)),
+    "projected norm": (check_projected_norm, ((37, 3, 5, 24), 16, True)),
+    "projected gate": (check_projected_norm, ((5, 2, 2, 40), 24, False)),
+    "loss, unusual factors": (check_loss_factors, ()),
     "gated norm, sigmoid": (check_gated_norm, ((37, 3, 5, 24), "sigmoid", True)),
     "gated norm, SiLU": (check_gated_norm, ((5, 2, 3, 128), "silu", False)),
     "gated norm, only the gate": (check_gated_norm, ((3, 2, 2, 2100), "sigmoid", None)),
@@ -157,11 +235,17 @@ CHECKS = {
 }
 #: At the widths of Small, and of Large where those differ.
 FULL_SIZE = {
+    **fused_moe_cases.FULL_SIZE,
     "residual, Small": (check_residual, (1100, 1024, True)),
     "residual, Large": (check_residual, (300, 2048, True)),
     "residual, twice Large, fp32 streams": (check_residual, (100, 4096, True, True)),
     "residual, Small, fp32 streams": (check_residual, (100, 1024, True, True)),
     "the final read": (check_residual, (300, 1024, False)),
+    "write and read, Small": (check_write_and_read, (1100, 1024)),
+    "write and read, Large": (check_write_and_read, (300, 2048)),
+    "write and read, twice Large, fp32 streams": (check_write_and_read, (100, 4096, True)),
+    "projected norm, Small": (check_projected_norm, ((600, 2, 32, 128), 1024, True)),
+    "projected gate, Small": (check_projected_norm, ((600, 2, 2, 2048), 1024, False)),
     "gated norm": (check_gated_norm, ((600, 2, 32, 128), "sigmoid", True)),
     "attention's gate": (check_gated_norm, ((600, 2, 2, 2048), "sigmoid", None)),
     "norm": (check_gated_norm, ((1200, 1, 1, 4096), None, True)),

@@ -1,4 +1,4 @@
-"""`kernels: fused` outside the MoE layer: each kernel alone, and then in Megatron's real loop."""
+"""`kernels: fused`: each kernel alone, and then in Megatron's real loop."""
 
 import json
 import os
@@ -47,21 +47,33 @@ def test_the_cpus_residual_at_any_size(tokens, hidden, writes):
     fused_cases.check_residual(tokens, hidden, writes, kernels=(CpuRead, CpuWrite), **CPU)
 
 
+SMALL = ["write and read, Small", "projected norm, Small", "attention inputs", "delta inputs, documents"]
+SMALL += ["MoE layer, Small", "loss"]
+OTHERS = [
+    name for name in CHECKS | FULL_SIZE if not name.startswith(("experts", "layer", "sort", "pack", "loss"))
+]
+
+
 @pytest.mark.parametrize(
-    "names",
+    ("names", "count"),
     [
-        ["residual, Small", "gated norm", "attention inputs", "delta inputs, documents"],
-        pytest.param(list(CHECKS | FULL_SIZE), marks=pytest.mark.matrix),
+        (SMALL, 23),
+        pytest.param(
+            [*SMALL, *OTHERS, "MoE layer, Large", "MoE layer, Large on one rank"],
+            24,
+            marks=pytest.mark.matrix,
+        ),
     ],
     ids=["Small", "all"],
 )
-def test_kernels_compile_for_an_h100(tmp_path, names):
+def test_kernels_compile_for_an_h100(tmp_path, names, count):
     command = [sys.executable, "-m", "tests.kernels.fused_compiled", *names]
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     built = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-    assert len({kernel["name"] for kernel in built}) == 12
+    assert len({kernel["name"] for kernel in built}) == count
     assert all(kernel["shared"] <= 227 * 1024 for kernel in built)
-    assert all(kernel["tensor cores"] for kernel in built if kernel["name"].startswith("read"))
+    products = ("read", "_grouped", "_add_weight")
+    assert all(kernel["tensor cores"] for kernel in built if kernel["name"].startswith(products))
 
 
 @pytest.mark.gpu
@@ -172,7 +184,12 @@ def assert_same_training(folder, *overrides, tolerance=2e-4, ranks=1, **options)
             assert name == same
             assert np.linalg.norm(mine - reference) <= tolerance * np.linalg.norm(reference) + 1e-7, name
     ran = set().union(*(result["kernels"] for result in fused))
-    assert {"_gated_norm_backward", "_delta_inputs_backward", "_attention_inputs_backward"} <= ran
+    assert {
+        "_combine_backward",
+        "_gated_norm_backward",
+        "_delta_inputs_backward",
+        "_attention_inputs_backward",
+    } <= ran
 
 
 def flags(*names):
