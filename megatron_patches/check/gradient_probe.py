@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from megatron_patches.balancing.router_counter import in_backward
 from megatron_patches.check.fast_path import OUTPUTS, Step
 from megatron_patches.check.probe import Probe
 from megatron_patches.integrations.megatron_routers import moe_layers
+from megatron_patches.kernels.scores import choice_scores
 
 #: Of this many random inputs, a token gets the first whose last chosen score leads the next by the margin.
 CANDIDATES, MARGIN = 4, 1e-3
@@ -34,7 +36,9 @@ class GradientProbe(Probe):
             return
         for chunk in context.model:
             for layer in moe_layers(chunk):
-                layer.router.register_forward_pre_hook(pin_routing)
+                # `kernels: fused` joins a router's backward pass to the experts' only if they share an input.
+                pinned = layer if layer.router.layer_number % 2 else layer.router
+                pinned.register_forward_pre_hook(partial(pin_routing, layer.router))
                 layer.register_forward_hook(self._note_output)
         config = get_model_config(context.model[0])
         finalize = config.finalize_model_grads_func
@@ -71,8 +75,8 @@ class GradientProbe(Probe):
         self.step.tensors = {key: torch.cat(tensors).numpy() for key, tensors in parts.items()}
 
 
-def pin_routing(router: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Have a router score seeded inputs, while its gradient still reaches the real ones.
+def pin_routing(router: Any, module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Have a router score seeded inputs, while the gradient still reaches the real inputs of `module`.
 
     Rounding flips near ties, and each flip moves a token's whole gradient to another expert.
     """
@@ -80,7 +84,7 @@ def pin_routing(router: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     with torch.no_grad():
         shape = CANDIDATES, real.shape[:-1].numel(), real.shape[-1]
         inputs_CTH = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(real)
-        scores_CTE = (inputs_CTH.double() @ router.weight.double().T).sigmoid()
+        scores_CTE = choice_scores(inputs_CTH.double() @ router.weight.double().T, router.score_function)
         if router.expert_bias is not None:
             scores_CTE += router.expert_bias
         best_CTK = scores_CTE.topk(router.topk + 1).values

@@ -165,8 +165,7 @@ class Check:
     def _check_fast_path(self, config: Config) -> None:
         assert self.folder
         if self.survey.shrunk is None:
-            reason = "architecture" if config.architecture == "megatron" else "kernels"
-            reason = f"{reason}=megatron is stock Megatron" if self.survey.real else "nothing is trained"
+            reason = "kernels=megatron is stock Megatron" if self.survey.real else "nothing is trained"
             self._show(Line("fast path", DOES_NOT_APPLY, reason))
             return
         config, flags = replace(config, data=[str(self.folder / "tokens")]), self.survey.shrunk

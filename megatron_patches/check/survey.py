@@ -63,7 +63,7 @@ def survey(config: Config, tell: Callable[[str], None]) -> tuple[Survey, dict[st
     except (UserError, OSError) as error:
         return UserError(str(error))
     args = job.args
-    has_fast_path = config.architecture != "megatron" and config.kernels != "megatron" and not args.skip_train
+    has_fast_path = config.kernels != "megatron" and not args.skip_train
     found = Survey(
         run=Path(job.config.run.dir),
         description=f"{hardware.describe(args)}; balancer {config.balancer.name}",

@@ -11,6 +11,7 @@ from megatron_patches.megatron_args.batches import SCHEDULE
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.recipe import DATA_FLAGS
+from megatron_patches.megatron_args.router_flags import BIAS, INHERITED
 from megatron_patches.runs.folder import CHECKPOINTS
 from megatron_patches.train.job import Job, start_step
 
@@ -74,7 +75,7 @@ def remaining(job: Job) -> dict[str, int]:
 def real(job: Job) -> Flags:
     """The user's flags, at the batch size that most of the run has, and with enough steps for the check."""
     user, run = job.resolved_flags(), Path(job.config.run.dir)
-    flags = _without(user, *_LEFT_OUT)
+    flags = _without(user, *_LEFT_OUT) | _routing(job)
     sources = [Path(user[name]).expanduser() for name in ("load", "pretrained_checkpoint") if user.get(name)]
     if find.announced(run / CHECKPOINTS) and not all(source.exists() for source in sources):
         flags = _without(flags, *_START)  # a run that has saved no longer needs what it started from
@@ -103,7 +104,7 @@ def shrunk(job: Job) -> Flags:
     args, user = job.args, job.resolved_flags()
     sizes = parallel_sizes(vars(args))
     schedule = (name for name in table.entries() if name.startswith(("lr_", "min_lr")))
-    flags = _without(user, *_START, *_LEFT_OUT, *_NOT_FOR_SHRUNK, *schedule)
+    flags = _without(user, *_START, *_LEFT_OUT, *_NOT_FOR_SHRUNK, *schedule) | _routing(job)
     for name, most in WIDTHS.items():
         multiple = sizes.tp * 2 * sizes.cp if name == "seq_length" else math.lcm(sizes.tp, sizes.etp)
         # Megatron learns the size of a plain data set's vocabulary later, from the tokenizer.
@@ -143,6 +144,11 @@ def shrunk(job: Job) -> Flags:
         "no_save_optim": True,
         "gdn_kernel_backend": args.gdn_kernel_backend,
     }
+
+
+def _routing(job: Job) -> Flags:
+    """The router flags, which the job may have from a checkpoint that a variant does not load."""
+    return {name: job.flags[name] for name in INHERITED if name in job.flags and name != BIAS}
 
 
 def _without(flags: Flags, *names: str) -> Flags:

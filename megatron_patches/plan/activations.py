@@ -28,6 +28,10 @@ DELTA_REPEATED = 6
 DELTA_CHUNK = 64
 #: Attention, times its query width: projection with gate, QK-norm, RoPE, output, gated output.
 ATTENTION_QUERY = 7
+#: The same without a gate: projection, QK-norm, RoPE, output.
+UNGATED_QUERY = 4
+#: Latent attention, times each of its widths: a latent and its norm, query and key, value and output.
+LATENT = 2
 #: Times its key width: the projections of key and value, QK-norm, RoPE.
 ATTENTION_KEY = 4
 #: A SwiGLU block, times its width: fc1's output and the activation.
@@ -87,7 +91,11 @@ class Activations:
     def layer(self, layer: Layer, recompute: bool = True) -> float:
         """The bytes that a layer keeps; without `recompute`, those during its backward pass."""
         skipped = self.recomputed if recompute else set()
-        mixer = self._delta_net(skipped, recompute) if layer.linear_attention else self._attention(recompute)
+        mixer = (
+            self._delta_net(skipped, recompute)
+            if layer.linear_attention
+            else self._attention(skipped, recompute)
+        )
         block = self._moe(skipped) if layer.count.routed else self._dense(skipped)
         return 2 * self.read() + self.unit * (mixer + block)
 
@@ -134,8 +142,15 @@ class Activations:
             + heads * (DELTA_REPEATED * shape.linear_key_head_dim + DELTA_CHUNK)
         )
 
-    def _attention(self, recompute: bool) -> float:
-        shape, query, key = self.param_count.shape, ATTENTION_QUERY, ATTENTION_KEY
+    def _attention(self, skipped: set[str], recompute: bool) -> float:
+        shape = self.param_count.shape
+        if shape.multi_latent_attention:
+            head = LATENT * (shape.qk_head_dim + shape.qk_pos_emb_head_dim + shape.v_head_dim)
+            head = shape.v_head_dim if "mla_up_proj" in skipped else head
+            return float(
+                LATENT * ((shape.q_lora_rank or 0) + shape.kv_lora_rank) + shape.num_attention_heads * head
+            )
+        query, key = ATTENTION_QUERY if shape.attention_output_gate else UNGATED_QUERY, ATTENTION_KEY
         if (
             self.param_count.fused
             and FusedAttention.fits(shape)
@@ -157,7 +172,7 @@ class Activations:
         expert = FUSED_EXPERT if self.param_count.fused and not stock else MLP
         routed = shape.moe_router_topk * (expert * shape.moe_ffn_hidden_size + rows * shape.hidden_size)
         width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
-        is_ours = not stock and shape.moe_shared_expert_gate and self.parallel.tp == 1
+        is_ours = not stock and self.parallel.tp == 1
         shared = expert * width if is_ours else MLP * width + (shape.hidden_size if width else 0)
         return float(routed + shared + (STOCK_ROUTER * shape.num_moe_experts if stock else 0))
 

@@ -118,7 +118,7 @@ CONFIGS = {
     "quantile": (2, (PP, "balancer=quantile"), ()),
     "aux_loss, capacity": (1, ("balancer=aux_loss", *flags("moe_expert_capacity_factor=1")), ("biases",)),
     "repeated MTP": (1, flags("mtp_num_layers=2", "mtp_use_repeated_layer=true"), ()),
-    "architecture megatron": (2, ("architecture=megatron", EP, *DENSE), ("fast path",)),
+    "architecture megatron": (2, ("architecture=megatron", EP, *DENSE), ()),
     "batch schedule": (
         1,
         flags("global_batch_size=null", "step_batch_size_schedule=0:2 128:4", "train_iters=40"),
