@@ -49,14 +49,16 @@ class _Route(torch.autograd.Function):
         groups: Any,
     ) -> Any:
         def choose(x: Tensor) -> tuple[Tensor, Tensor]:
-            scores = choice_scores(x @ weight_HE, "softmax") if softmax else (x @ weight_HE).sigmoid_()
-            keys = scores.clone() if bias_E is None else scores + bias_E
+            logits, keys = torch.mm(x, weight_HE, out=scratch[0, : len(x)]), scratch[1, : len(x)]
+            scores = choice_scores(logits, "softmax") if softmax else logits.sigmoid_()
+            keys = keys.copy_(scores) if bias_E is None else torch.add(scores, bias_E, out=keys)
             experts = top_indices(within_best_groups(keys, topk, *groups) if groups else keys, topk)
             return scores.gather(1, experts), experts
 
         weight_HE = weight_EH.float().T.contiguous()
-        chosen = map(choose, x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS))
-        scores_TK, experts_TK = map(torch.cat, zip(*chosen, strict=True))
+        parts = x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS)
+        scratch = weight_HE.new_empty(2, len(parts[0]), len(weight_EH))  # new memory would not be cached
+        scores_TK, experts_TK = map(torch.cat, zip(*map(choose, parts), strict=True))
         ctx.save_for_backward(x_TH, scores_TK, experts_TK)
         ctx.weight, ctx.softmax = weight_EH, softmax
         ctx.mark_non_differentiable(experts_TK)
