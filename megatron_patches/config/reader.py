@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from megatron_patches.balancers import DEFAULT_BALANCER
 from megatron_patches.config.families import MODEL_DIR
 from megatron_patches.errors import UserError, unknown
-from megatron_patches.formats import CONFIG_FILE, RUN
+from megatron_patches.formats import CONFIG_FILE, IMPORTED, RUN
 
 PRESET_DIR = Path(__file__).parent.parent / "configs"
 MAX_BYTES = 1 << 20
@@ -131,10 +131,16 @@ def _run_dir(tree: Tree) -> str | None:
 
 
 def _where_it_is(tree: Tree, folder: Path) -> Tree:
-    """A config in a run folder means that folder, with all that lies in it, wherever it is now."""
+    """A config in a run folder means that folder, with all that lies in it, wherever it is now.
+
+    So does the checkpoint `.` in the folder of an imported model.
+    """
+    new = str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+    flags = tree["megatron"] if isinstance(tree.get("megatron"), dict) else {}
+    if flags.get("pretrained_checkpoint") == "." and (folder / IMPORTED.file).is_file():
+        flags["pretrained_checkpoint"] = str(folder)
     if not (old := _run_dir(tree)) or old != saved_folder(folder):
         return tree
-    new = str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
     def moved(node: Any) -> Any:
         if isinstance(node, dict):
