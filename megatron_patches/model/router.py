@@ -7,6 +7,7 @@ from megatron.core.tensor_observation import is_observing_tensor
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from megatron_patches.kernels import backend
 from megatron_patches.kernels.assignments import sort_assignments
 from megatron_patches.kernels.routing import route
 from megatron_patches.megatron_args import table
@@ -45,7 +46,8 @@ class IndexRouter(TopKRouter):
         self._maintain_float32_expert_bias()
         x_TH, softmax = input.flatten(0, -2), self.score_function == "softmax"
         weights, experts = route(x_TH, self.weight, self.expert_bias, self.topk, softmax, self.groups)
-        sort_assignments(experts, self.num_experts)  # now, so that the counter can use it too
+        fused = getattr(self.config, "fused_kernels", False) and backend.uses_triton(x_TH)
+        sort_assignments(experts, self.num_experts, fused)  # now, so that the counter can use it too
         if self.config.moe_router_topk_scaling_factor:
             weights = weights * self.config.moe_router_topk_scaling_factor
         return weights, experts
