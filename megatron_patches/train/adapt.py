@@ -2,7 +2,7 @@
 
 import sys
 
-from megatron_patches.compat import adam, allocator, latent, no_gpu, no_te, te_weights, upstream
+from megatron_patches.compat import adam, allocator, latent, no_apex, no_gpu, no_te, te_weights, upstream
 from megatron_patches.compat.patch import require_supported_megatron
 from megatron_patches.hardware import Hardware
 
@@ -21,6 +21,7 @@ def adapt_megatron(hardware: Hardware, device: str = "cpu") -> None:
     from megatron_patches.model.norm import RMSNorm
 
     no_te.run_without_te(RMSNorm)
+    no_apex.accumulate_gradients_without_apex()
     latent.run_latent_layers_without_te(ReplicatedLinear)
     if device == "meta":
         te_weights.build_te_layers_as_weights(ReplicatedLinear, NormLinearWeights)
