@@ -11,7 +11,8 @@ PACKAGE = "megatron_patches"
 #: A part may import only those on earlier lines.
 LAYERS = """
     errors tallies processes progress locks formats atomic_dir
-    hardware balancers kernels data
+    hardware kernels data
+    balancers
     balancing config compat
     runs
     metrics checkpoint

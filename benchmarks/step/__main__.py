@@ -64,11 +64,11 @@ def jobs(model, options, older):
         ours = [request(kernels, ROOT, f"kernels={kernels}") for kernels in options.kernels]
         return dict(ours + ([request("older", older)] if older else []))
     common["micro_batches"] = common["micro_batches"][-1:]
-    uncalibrated = {"adaptive": ["balancer.calibration=0"]}
-    return dict(
-        request(name, ROOT, f"kernels={options.kernels[0]}", f"balancer={name}", *uncalibrated.get(name, ()))
-        for name in ("id", *(options.balancers or BALANCERS))
-    )
+    jobs = {name: f"balancer={name}" for name in ("id", *(options.balancers or BALANCERS))}
+    if "adaptive" in jobs:  # a run costs a mean of the two, weighted by its share of looks
+        for name, threshold in (("adaptive", 1e9), ("adaptive, looking", 0)):
+            jobs[name] = f"balancer={{name: adaptive, calibration: 0, threshold: {threshold}}}"
+    return dict(request(name, ROOT, f"kernels={options.kernels[0]}", rule) for name, rule in jobs.items())
 
 
 def cells(row, first):

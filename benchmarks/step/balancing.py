@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from megatron_patches.balancers.statistics import ScoreHistogram
+from megatron_patches.balancers.statistics import LookAhead, ScoreHistogram
 from megatron_patches.hooks import BalancerCallback
 from megatron_patches.kernels.assignments import sort_assignments
 
@@ -17,10 +17,13 @@ REPEATS = 10
 def replay(context, args, micro_batches):
     """Their seconds, and the places where they wait for a GPU before the results are collected.
 
-    What a rule adds inside the router is not replayed, and `quantile` cannot update without it.
+    What a rule adds inside the router is not replayed, and `quantile` cannot update without it. Nor is
+    a look-ahead, and the one wait in which `adaptive` asks whether it is due is not reported.
     """
     (balancing,) = (found for found in gc.get_objects() if type(found) is BalancerCallback)
-    if isinstance(balancing.config.balancer.statistics(), ScoreHistogram):
+    request = balancing.config.balancer.statistics()
+    is_looking = isinstance(request, LookAhead) and request.is_due(balancing.controller.state)
+    if is_looking or isinstance(request, ScoreHistogram):
         return {"balancing": None}
     shape = args.seq_length, args.micro_batch_size, args.hidden_size
     x = torch.randn(shape, device="cuda", dtype=args.params_dtype)
@@ -28,7 +31,7 @@ def replay(context, args, micro_batches):
         calls = [(counter, counter.router.forward(x)) for counter in balancing.counters]
     for _, (_, chosen) in calls:
         sort_assignments(chosen, args.num_experts).counts()  # the exchange needs them in any case
-    seconds, syncs, steered = [], set(), getattr(balancing.controller.collector, "chunks", [])
+    seconds, syncs = [], set()
     watch = torch.cuda.set_sync_debug_mode if x.is_cuda else lambda mode: None
     for _ in range(REPEATS):
         torch.cuda.synchronize()
@@ -38,12 +41,8 @@ def replay(context, args, micro_batches):
             watch("warn")
             balancing.on_train_step_start(context)
             for _ in range(micro_batches):
-                for chunk in steered:
-                    chunk.before_forward()
                 for counter, output in calls:
                     counter.after_router(counter.router, (x,), {}, output)
-                for chunk in steered:
-                    chunk.after_forward(None, None, None)
             balancing.controller.end_attempt()
             balancing.on_train_step_end(context)
             watch("default")
@@ -52,4 +51,5 @@ def replay(context, args, micro_batches):
         balancing.on_log(context)
         seconds.append(time.perf_counter() - began)
         context.train_state.iteration += 1
-    return {"balancing": statistics.median(seconds), "syncs": sorted(syncs)}
+    syncs = sorted(place for place in syncs if "look_ahead.py" not in place)
+    return {"balancing": statistics.median(seconds), "syncs": syncs}

@@ -22,6 +22,8 @@ BALANCERS: dict[str, type[Balancer]] = {
         *(AuxLossBalancer, FrozenBalancer, NoBalancer),
     )
 }
+#: Settings that run folders of releases up to 0.4.0 hold, for parts that a rule no longer has.
+REMOVED_SETTINGS = {"adaptive": ("within_step", "feed_forward", "unit")}
 
 
 def is_import_path(name: str) -> bool:

@@ -5,9 +5,11 @@ Shapes in names: L layers, E experts, T tokens.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
+
+from megatron_patches.balancers.drift import Drift
 
 
 class Statistics[Result]:
@@ -38,36 +40,13 @@ class ScoreHistogram(TokenSums[Tensor]):
     bounds: Callable[[Tensor], Tensor]
 
 
-class Survey(NamedTuple):
-    """Sums over a sample of tokens. They add over micro-batches and ranks."""
-
-    tokens: Tensor
-    #: K times the gap between a token's K-th and (K+1)-th largest `s + b`.
-    gap: Tensor
-    #: A token's K-th largest `s + b`.
-    cutoff: Tensor
-
-
-class Evidence(NamedTuple):
-    """The result of `MicrobatchFeedback`."""
-
-    survey: Survey
-    #: [L, E]: the mean, over the step's tokens, of what `nudge` had added to the bias.
-    offset: Tensor
-    #: [L, E]: how far the optimizer's step has moved the logits of the router's mean input.
-    logit_delta: Tensor
-
-
 @dataclass(frozen=True)
-class MicrobatchFeedback(Statistics[Evidence]):
-    """Move the bias between a step's micro-batches, and before step 1. This needs Megatron's `pretrain`."""
+class LookAhead(Statistics[Drift | None]):
+    """In some steps, measure how the optimizer has moved the routing. This needs Megatron's `pretrain`."""
 
-    #: From scores [T, E], a bias [E] and K to each token's term in the sums of a `Survey`, [T, 3].
-    survey: Callable[[Tensor, Tensor, int], Tensor]
-    #: From a micro-batch's counts [L, E], the survey so far and the step's number of micro-batches
-    #: to what the bias gains for the rest of the step.
-    nudge: Callable[[Tensor, Survey, int], Tensor]
-    #: Passes without gradients before step 1.
+    #: From the rule's state to whether the next step is one of them, as a tensor with one bool.
+    is_due: Callable[[Any], Tensor]
+    #: Passes without gradients before step 1 of a new model.
     calibration: int
     #: From the number of passes done to the rule for the next one.
     calibrating: Callable[[int], Any]

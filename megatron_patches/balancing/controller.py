@@ -82,11 +82,11 @@ class Controller:
         self._all_reduce(bias_RE, dist.ReduceOp.MAX)
         return bias_RE.masked_fill(bias_RE.isneginf(), 0)
 
-    def begin_step(self, rule: Balancer, detailed: bool = False) -> None:
+    def begin_step(self, rule: Balancer, detailed: bool = False, calibrating: bool = False) -> None:
         """Start counting. `rule` is the balancer with this step's gains."""
         self.phase.training, self.phase.detailed = True, detailed
         self._rule, self._collected = rule, None
-        self.collector.begin_step(rule)
+        self.collector.begin_step(rule, self.state, calibrating)
 
     def end_attempt(self) -> None:
         """Make the counts so far the step's. If the step is run again, the next call replaces them."""
@@ -101,12 +101,12 @@ class Controller:
         assert flat is not None
         self.phase.training = self.phase.detailed = False
         sums_RX, table = self._unpack(flat)
-        self.collector.after_optimizer(table)
         self._all_reduce(flat)
         if not skipped and self.balancer.biased:
             # The routers' buffers are the truth: a checkpoint or another callback may have set them.
             state = self.state._replace(bias=self._with_router_biases(self.state.bias))
-            updated = self._rule.update(state, sums_RX[:, : self.experts], self.collector.read(table))
+            statistics = self.collector.read(table, state.bias)
+            updated = self._rule.update(state, sums_RX[:, : self.experts], statistics)
             learning_R = sums_RX[:, self.experts + TALLIES.index("frozen")] == 0
             self.state = select_layers(learning_R, updated, state)
             self.write_biases()
@@ -115,7 +115,7 @@ class Controller:
     @contextmanager
     def calibrating(self, rule: Balancer) -> Iterator[None]:
         """Around a pass in evaluation mode that moves the bias by `rule`, and leaves no other state."""
-        self.begin_step(rule)
+        self.begin_step(rule, calibrating=True)
         self.phase.validating = True
         yield
         self.phase.validating = False

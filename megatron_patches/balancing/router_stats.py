@@ -21,17 +21,14 @@ class Collector:
 
     width = 0
 
-    def begin_step(self, rule: Balancer) -> None:
-        """Start a step. `rule` has its gains."""
+    def begin_step(self, rule: Balancer, state: Any, calibrating: bool) -> None:
+        """Start a step, or a pass of calibration. `rule` has its gains."""
 
     def end_attempt(self, table: Tensor) -> None:
         """Fill the table, once the gradients are ready. A step that is run again gets a new one."""
 
-    def after_optimizer(self, table: Tensor) -> None:
-        """Add what needs the new weights, before the table is summed over the ranks."""
-
-    def read(self, table: Tensor) -> Any:
-        """The third argument of the rule's `update`."""
+    def read(self, table: Tensor, bias_RE: Tensor) -> Any:
+        """The third argument of the rule's `update`. All ranks call this together, after the optimizer."""
 
     def biases_changed(self, bias_RE: Tensor) -> None:
         """Follow new biases, given as the rows of this rank's biased routers."""
@@ -53,12 +50,12 @@ class TokenSumCollector(Collector):
         for counter in counters:
             counter.listener = functools.partial(self._note, counter)
 
-    def begin_step(self, rule: Balancer) -> None:
+    def begin_step(self, rule: Balancer, state: Any, calibrating: bool) -> None:
         request = rule.statistics()
         assert isinstance(request, TokenSums)
         self.measure = request.measure
 
-    def read(self, table: Tensor) -> Any:
+    def read(self, table: Tensor, bias_RE: Tensor) -> Any:
         parts = _parts(self.example)
         sums = [
             (to_floats(columns) if part.is_floating_point() else columns).reshape(len(table), *part.shape)

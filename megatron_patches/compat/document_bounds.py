@@ -1,6 +1,7 @@
 """Where the documents of a micro-batch lie, in the form that each layer needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,12 @@ class Documents(PackedSeqParams):
     cu_seqlens: Tensor
     #: [batch, this context-parallel rank's time]: whether a token is its document's last.
     is_last: Tensor
+
+    def first_rows(self, rows: int) -> "Documents":
+        """The documents of the first sequences. None of them crosses into the next."""
+        count = list(accumulate(self.lengths)).index(rows * self.max_seqlen_q) + 1
+        lengths, cu_seqlens = self.lengths[:count], self.cu_seqlens[: count + 1]
+        return replace(self, lengths=lengths, cu_seqlens=cu_seqlens, is_last=self.is_last[:rows])
 
 
 def find_documents(is_last_BS: Tensor, own_S: Tensor | slice = slice(None)) -> Documents:

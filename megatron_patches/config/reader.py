@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megatron_patches.balancers import DEFAULT_BALANCER
+from megatron_patches.balancers.lookup import REMOVED_SETTINGS
 from megatron_patches.config.families import MODEL_DIR
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.formats import CONFIG_FILE, IMPORTED, RUN
@@ -164,6 +165,9 @@ def _read_file(path: Path, chain: tuple[Path, ...], opened: list[Path]) -> Tree:
     if len(opened) > MAX_FILES:
         raise UserError(f"'extends' reads more than {MAX_FILES} files.")
     own = _where_it_is(_read_one(path), path.parent)
+    if is_runs_config(path) and isinstance(rule := own.get("balancer"), dict):
+        for name in REMOVED_SETTINGS.get(str(rule.get("name")), ()):
+            rule.pop(name, None)
     parents = own.pop("extends", None) or []
     tree: Tree = {}
     for parent in parents if isinstance(parents, list) else [parents]:

@@ -1,4 +1,4 @@
-"""For `MicrobatchFeedback`: set the biases before step 1, on samples that the run never trains on."""
+"""For `LookAhead`: set a new model's biases before step 1, on samples that the run never trains on."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from megatron.training import get_args, get_run_config, get_train_state, trainin
 from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 from torch.utils.data import DataLoader
 
-from megatron_patches.balancers.statistics import MicrobatchFeedback
+from megatron_patches.balancers.statistics import LookAhead
 from megatron_patches.balancing import Controller
 from megatron_patches.compat import upstream
 from megatron_patches.megatron_args import batches
@@ -34,27 +34,34 @@ class Calibration:
         #: For each model chunk, its training and validation set.
         self._sources: list[list[Source | None]] = []
         self._train: dict[str, Any] = {}
+        #: What Megatron's pipeline schedules need besides the model, filled in when training starts.
+        self.schedule: dict[str, Any] = {}
         self._stop_noting = upstream.note_training_inputs(self._note_loaders, self._note_arguments)
 
     def _note_loaders(self, train: Any, valid: list[Any] | None, test: Any) -> None:
         self._sources.append([_source(train), _source(valid and valid[0])])
 
     def _note_arguments(self, arguments: dict[str, Any]) -> None:
-        names = ("forward_step_func", "model", "config", "pg_collection", "p2p_communicator")
-        self._train = {name: arguments.get(name) for name in names}
+        self.schedule |= {name: arguments.get(name) for name in ("pg_collection", "p2p_communicator")}
+        self._train = self.schedule | {
+            name: arguments[name] for name in ("forward_step_func", "model", "config")
+        }
 
     def run(
-        self, controller: Controller, feedback: MicrobatchFeedback, say: Callable[[str], None] | None
+        self, controller: Controller, request: LookAhead, is_new: bool, say: Callable[[str], None]
     ) -> None:
-        """Calibrate. Each pass is one batch of Megatron's own evaluation, and one update."""
+        """Calibrate. Each pass is one batch of Megatron's own evaluation, and one update.
+
+        A model that is not new must start with its own routing, and so at its own loss.
+        """
         self._stop_noting()
         state, config = get_train_state(), get_run_config()
-        if state.iteration > 0 or not feedback.calibration:
+        if not is_new or not request.calibration:
             return
-        source, passes = self._choose_source(feedback.calibration, controller.device)
-        if say and passes < feedback.calibration:
+        source, passes = self._choose_source(request.calibration, controller.device)
+        if passes < request.calibration:
             say(
-                f"Calibrating on {passes} of {feedback.calibration} batches: no more samples lie past the "
+                f"Calibrating on {passes} of {request.calibration} batches: no more samples lie past the "
                 "run's end or in a validation set. The first steps will be less even."
             )
         if not passes:
@@ -66,7 +73,7 @@ class Calibration:
         kept = state.consumed_valid_samples, config.train.exit_duration_in_mins
         config.train.exit_duration_in_mins = None
         for done in range(passes):
-            with controller.calibrating(feedback.calibrating(done)):
+            with controller.calibrating(request.calibrating(done)):
                 training.evaluate(
                     data_iterator=iterators if interleaved else iterators[0],
                     process_non_loss_data_func=None,

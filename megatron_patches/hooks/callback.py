@@ -16,17 +16,17 @@ from megatron.training.callbacks import Callback, CallbackContext
 from torch import Tensor
 
 from megatron_patches.balancers import Balancer
-from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
+from megatron_patches.balancers.statistics import LookAhead, ScoreHistogram
 from megatron_patches.balancing import Controller
 from megatron_patches.checkpoint import contents
-from megatron_patches.compat import async_worker, padding, scheduler, upstream
+from megatron_patches.compat import async_worker, emerging, padding, scheduler, upstream
 from megatron_patches.config import Config
 from megatron_patches.config.schema import config_for_script, default_folder
 from megatron_patches.errors import NotFinite, UserError
 from megatron_patches.hooks.calibration import Calibration
 from megatron_patches.hooks.checkpoints import Checkpoints, fit_optimizer_to
 from megatron_patches.hooks.histograms import Histograms
-from megatron_patches.hooks.microbatch_bias import MicrobatchBias
+from megatron_patches.hooks.look_ahead import DriftCollector
 from megatron_patches.hooks.router_setup import RouterSetup
 from megatron_patches.integrations.megatron_routers import find_routers
 from megatron_patches.loggers.run_log import RunLog
@@ -86,6 +86,8 @@ class BalancerCallback(Callback):
         if source := self.checkpoints.before_load(self._say):
             fit_optimizer_to(source)
         scheduler.keep_parameter_group_settings()
+        if args.optimizer not in ("adam", "sgd"):
+            emerging.adapt_emerging_optimizers()
         if self.log and (wandb := global_vars.get_wandb_writer()):
             upstream.replace_wandb_writer(self.log.wandb_failsafe.around(wandb))
 
@@ -98,9 +100,9 @@ class BalancerCallback(Callback):
         self._routing.check([counter.router for counter in self.counters])
 
         def collector(request: Any, counters: dict[int, Any]) -> Any:
-            if isinstance(request, MicrobatchFeedback):
+            if isinstance(request, LookAhead):
                 self._calibration = Calibration()
-                return MicrobatchBias(counters, config.num_moe_experts, context.optimizer)
+                return DriftCollector(context, counters, config.moe_router_topk, self._calibration.schedule)
             if isinstance(request, ScoreHistogram) and self._routing.has_histogram:
                 return Histograms(request, counters, config.num_moe_experts)
             return None
@@ -128,8 +130,8 @@ class BalancerCallback(Callback):
         config.finalize_model_grads_func = finalize_without_bias_update
         if self.log:
             self._start_log(self.log, context.train_state)
-        if isinstance(feedback := self.config.balancer_at(1).statistics(), MicrobatchFeedback):
-            self._calibration.run(self.controller, feedback, self.log.console.say if self.log else None)
+        if isinstance(request := self.config.balancer_at(1).statistics(), LookAhead):
+            self._calibration.run(self.controller, request, self._loaded is None, self._say)
 
     def on_train_step_start(self, context: CallbackContext) -> None:
         self.on_log(context)
@@ -153,6 +155,7 @@ class BalancerCallback(Callback):
                 passed_over * global_vars.get_args().seq_length,  # by `iterations_to_skip`
                 lm_loss=(context.loss_dict or {}).get("lm loss"),
                 grad_norm=context.grad_norm,
+                look_ahead_seconds=getattr(self.controller.collector, "seconds", None),
             )
 
     def on_log(self, context: CallbackContext) -> None:

@@ -40,7 +40,7 @@ class Histograms(Collector):
 
         return route
 
-    def begin_step(self, rule: Balancer) -> None:
+    def begin_step(self, rule: Balancer, state: Any, calibrating: bool) -> None:
         # Megatron fills these in any forward pass with gradients, also one that a callback ran between steps.
         if self.routers:
             torch._foreach_zero_([router.qb_histogram for router in self.routers.values()])
@@ -50,7 +50,7 @@ class Histograms(Collector):
         for row, router in self.routers.items() if self.contributes else ():
             histogram_REB[row].copy_(router.qb_histogram)
 
-    def read(self, table: Tensor) -> Tensor:
+    def read(self, table: Tensor, bias_RE: Tensor) -> Tensor:
         """View the table as int32 bins. They travel two to an int64; sums below 2**31 never carry over."""
         return table.view(torch.int32).view(len(table), self.experts, -1)
 

@@ -33,9 +33,8 @@ class Dashboard(Listener):
         self.log_record(records[0])
 
     def log_record(self, record: Any) -> None:
-        scalars = {
-            f"train/{name}": record[name] for name in ("tokens", "lm_loss", "grad_norm", "step_seconds")
-        }
+        names = ("tokens", "lm_loss", "grad_norm", "step_seconds", "look_ahead_seconds")
+        scalars = {f"train/{name}": record[name] for name in names if name in record.dtype.names}
         scalars["backbone/maxvio_floor"] = record["maxvio_floor"]
         scalars |= self._group_means(record, ROUTER_SIGNALS)
         for group, routers in self.groups.items():

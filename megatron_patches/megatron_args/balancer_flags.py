@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from megatron_patches.balancers import Balancer
-from megatron_patches.balancers.statistics import MicrobatchFeedback, ScoreHistogram
+from megatron_patches.balancers.statistics import LookAhead, ScoreHistogram
 from megatron_patches.compat import sequence_loss, softmax_bias
 from megatron_patches.config import Config
 from megatron_patches.errors import UserError
@@ -61,8 +61,8 @@ def refuse_unsupported(args: Namespace, balancer: Balancer) -> None:
             "choose another balancer."
         )
     _refuse_impossible_choice(args)
-    if isinstance(balancer.statistics(), MicrobatchFeedback):
-        _refuse_for_feedback(args, balancer.name)
+    if isinstance(balancer.statistics(), LookAhead):
+        _refuse_for_look_ahead(args, balancer.name)
     if max(size for _, size in batches.schedule(vars(args))) * args.seq_length > MAX_TOKENS_A_STEP:
         raise UserError(f"A step has more than the limit of {MAX_TOKENS_A_STEP:,} tokens.")
 
@@ -77,12 +77,10 @@ def _refuse_impossible_choice(args: Namespace) -> None:
         raise UserError("Top-1 softmax needs moe_router_pre_softmax: without it every weight is 1.")
 
 
-def _refuse_for_feedback(args: Namespace, balancer: str) -> None:
-    """Refuse options that hide micro-batches, or the updated weights, from `MicrobatchFeedback`."""
+def _refuse_for_look_ahead(args: Namespace, balancer: str) -> None:
+    """Refuse options that hide micro-batches, or the updated weights, from `LookAhead`."""
     names = ["overlap_moe_expert_parallel_comm", "use_megatron_fsdp", "use_torch_fsdp2"]
     found = [name for name in names if getattr(args, name, False)]
-    if args.overlap_param_gather and args.optimizer not in ("adam", "sgd"):  # these shard by layer
-        found.append(f"overlap_param_gather with optimizer {args.optimizer}")
     if args.overlap_param_gather and args.reuse_grad_buf_for_mxfp8_param_ag:
         found.append("overlap_param_gather with reuse_grad_buf_for_mxfp8_param_ag")
     if found:

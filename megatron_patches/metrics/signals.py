@@ -18,7 +18,7 @@ ROUTER_SIGNALS = (
     *("dropped_share", "gate_share", "bias_step", "bias_drift", "bias_span", "error_correlation"),
     *("worsening_share", "overridden_share", "output_magnitude"),
 )
-STEP_SIGNALS = ("lm_loss", "grad_norm", "step_seconds", "maxvio_floor")
+STEP_SIGNALS = ("lm_loss", "grad_norm", "step_seconds", "look_ahead_seconds", "maxvio_floor")
 
 
 def table_fields(routers: int, experts: int) -> dict[str, Fields]:

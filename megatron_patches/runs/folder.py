@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from omegaconf import OmegaConf
 
+from megatron_patches.balancers.lookup import REMOVED_SETTINGS
 from megatron_patches.errors import UserError
 from megatron_patches.formats import CONFIG_FILE, RUN, write_atomically
 from megatron_patches.locks import lock
@@ -114,6 +115,8 @@ def same_run(
     before, now = saved["settings"], _as_json(settings)
     if before.get("balancer") == now.get("balancer"):
         before = {key: value for key, value in _as_json(defaults or {}).items() if key in now} | before
+        removed = [f"balancer.{name}" for name in REMOVED_SETTINGS.get(before.get("balancer"), ())]
+        before = {key: value for key, value in before.items() if key not in removed}
     if content and saved.get(CONTENT):
         before, now = before | {"data": saved[CONTENT]}, now | {"data": content}
     _refuse_differences(path, before, now, flags.changes(saved) if flags else None)

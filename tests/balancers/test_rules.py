@@ -19,7 +19,7 @@ from megatron_patches.balancers import (
     SignBalancer,
     SMEBUBalancer,
 )
-from megatron_patches.balancers.adaptive import Evidence, Survey
+from megatron_patches.balancers.drift import Drift
 from tests.support.ranks import on_ranks
 
 histories = arrays(
@@ -165,8 +165,7 @@ def test_updates_are_pure_fp32_and_leave_a_layer_without_tokens_alone(name):
     histogram[0, :, 500] = 8
     state = balancer.init(start.double())
     before = [field.clone() for field in state]
-    survey = Survey(*torch.tensor([[8.0, 0], [0.1, 0], [60, 0]]))
-    evidence = {"quantile": histogram, "adaptive": Evidence(survey, 0 * start, 0 * start + 1)}
+    evidence = {"quantile": histogram, "adaptive": Drift(0 * start + 1, torch.tensor([0.01, 0]))}
     updated = balancer.update(state, counts, evidence.get(name))
     for old, kept, new in zip(before, state, updated, strict=True):
         assert torch.equal(old, kept) and torch.equal(old[1], new[1])

@@ -39,7 +39,7 @@ class Watch:
         dist.all_reduce = noted
 
     def note(self, row, router, inputs):
-        if self.step:
+        if self.step and router.training:
             logits = inputs[0].detach().flatten(0, -2).double() @ router.weight.detach().double().T
             self.result["logits"][self.step, row].append(logits.cpu().numpy())
 
@@ -126,10 +126,12 @@ def test_balancing_costs_one_all_reduce_a_step(watched, balancer):
             assert not [name for _, name in calls if re.search("expert_bias|qb_|quantile", name)]
 
 
-def test_adaptive_adds_one_all_reduce_a_micro_batch(watched):
-    for rank in watched("adaptive")[3]:
-        calls = [name for file, name in rank["reductions"][2] if "megatron_patches" in file]
-        assert calls == ["after_forward", "after_forward", "_all_reduce"]
+def test_adaptive_adds_seven_all_reduces_in_a_step_that_looks(watched):
+    run, *_, ranks = watched("adaptive")
+    for rank in ranks:
+        for step, seconds in zip(run.steps, run.look_ahead_seconds, strict=True):
+            calls = [name for file, name in rank["reductions"][step] if "megatron_patches" in file]
+            assert calls == ["_all_reduce"] + ["_total"] * 7 * int(seconds > 0)
 
 
 def test_maxvio_agrees_with_megatrons_routing_balance_metric(tmp_path):
@@ -181,12 +183,26 @@ class UnderSyncWatch:
 
 @pytest.mark.parametrize(
     "flags",
-    [["balancer=quantile"], ["balancer=adaptive"], ["megatron.moe_expert_capacity_factor=1"]],
+    [["balancer=quantile"], ["megatron.moe_expert_capacity_factor=1"]],
     ids=str,
 )
 def test_the_hooks_never_wait_for_the_device(tmp_path, flags):
     (seen,) = train(tmp_path, *flags, "megatron.train_iters=2", probe=UnderSyncWatch()).ok().results
     assert seen["ours"] > 100 and seen["waiting"] == []
+
+
+class UntilStepThree(UnderSyncWatch):
+    """Also sees the start of a step, which the balancer gets before this callback."""
+
+    def on_train_step_end(self, context):
+        if context.train_state.iteration == 2:
+            self.stack.close()
+
+
+def test_adaptive_waits_for_the_device_once_a_step(tmp_path):
+    flags = ("balancer=adaptive", "balancer.threshold=0", "megatron.train_iters=3", "megatron.eval_iters=0")
+    (seen,) = train(tmp_path, *flags, probe=UntilStepThree()).ok().results
+    assert seen["waiting"] == ["aten._local_scalar_dense.default in begin_step"]
 
 
 def test_torchrun_trains_on_two_ranks(tmp_path):

@@ -45,8 +45,8 @@ def test_every_model_beside_the_older_release():
 @pytest.mark.matrix
 def test_balancers():
     rows = table("--micro-batches", 2, "--balancers", "adaptive", "quantile", "aux_loss")
-    assert [row["Job"] for row in rows] == ["id", "adaptive", "quantile", "aux_loss"]
-    assert [" ms, " in row["Balancing alone"] for row in rows] == [True, True, False, True]
+    assert [row["Job"] for row in rows] == ["id", "adaptive", "quantile", "aux_loss", "adaptive, looking"]
+    assert [" ms, " in row["Balancing alone"] for row in rows] == [True, True, False, True, False]
 
 
 def test_an_unknown_release_is_refused_first():

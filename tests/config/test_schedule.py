@@ -28,7 +28,7 @@ def test_a_resumed_run_keeps_its_schedule_and_every_signal_exactly(unbroken, tmp
     assert trained(tmp_path, *SETTINGS, "megatron.exit_interval=3").steps[-1] == 3
     resumed = trained(tmp_path, *SETTINGS)
     np.testing.assert_array_equal(resumed.bias, unbroken.bias)
-    for signal in set(unbroken.records.dtype.names) - {"step_seconds"}:
+    for signal in set(unbroken.records.dtype.names) - {"step_seconds", "look_ahead_seconds"}:
         np.testing.assert_array_equal(resumed.records[signal], unbroken.records[signal], signal)
 
 

@@ -12,6 +12,7 @@ from tests.support import oracles
 from tests.support.routing import Tape, assert_adaptive_replays
 from tests.support.training import EP, PP, routers
 from tests.training.nano import NANO, train, trained
+from tests.training.test_documents import MASKING, PER_TOKEN
 
 ADAPTIVE = ("balancer=adaptive", "megatron.lr=1e-2")
 SHARDED = ("megatron.use_distributed_optimizer=true", "megatron.overlap_grad_reduce=true")
@@ -20,54 +21,104 @@ FOUR_BATCHES = "megatron.micro_batch_size=1"
 matrix = pytest.mark.matrix
 
 
-@pytest.mark.parametrize(
-    ("ranks", "flags"),
-    [
-        (2, ["megatron.global_batch_size=12", EP]),
-        (4, [*OVERLAP, "megatron.global_batch_size=16", "megatron.ddp_bucket_size=1"]),
-        (1, ["megatron.micro_batch_size=4", "kernels=megatron"]),
-        (1, ["megatron.bf16=true", "megatron.recompute_granularity=full"]),
-        pytest.param(
-            4,
-            [*OVERLAP, "megatron.global_batch_size=16", "megatron.num_distributed_optimizer_instances=2"],
-            marks=matrix,
-        ),
-        pytest.param(
-            1,
-            ["megatron.moe_expert_capacity_factor=1", "megatron.moe_token_dispatcher_type=alltoall"],
-            marks=matrix,
-        ),
-        pytest.param(1, ["megatron.bf16=true"], marks=pytest.mark.gpu),
-    ],
-    ids=["ep", "sharded-weights", "one-micro-batch", "bf16-recompute", "two-optimizers", "capacity", "gpu"],
-)
-def test_every_bias_follows_a_float64_replay(tmp_path, ranks, flags):
+#: The probe is 16 of a step's sequences: they end inside the first rank's second micro-batch.
+UNEVEN = ("megatron.global_batch_size=36", "megatron.micro_batch_size=6")
+ONE_BATCH = ("megatron.global_batch_size=24", "megatron.micro_batch_size=24")
+REPLAYS = {
+    "ep": (2, [*UNEVEN, EP]),
+    "overlap": (2, [*OVERLAP, "megatron.global_batch_size=8", "megatron.ddp_bucket_size=1"]),
+    "one-micro-batch": (1, [*ONE_BATCH, "kernels=megatron"]),
+    "bf16-recompute": (1, ["megatron.bf16=true", "megatron.recompute_granularity=full"]),
+    "matrix-two-optimizers": (
+        4,
+        [*OVERLAP, "megatron.global_batch_size=16", "megatron.num_distributed_optimizer_instances=2"],
+    ),
+    "matrix-capacity": (
+        1,
+        ["megatron.moe_expert_capacity_factor=1", "megatron.moe_token_dispatcher_type=alltoall"],
+    ),
+    "matrix-muon": (2, [*OVERLAP, "megatron.optimizer=muon"]),
+    "matrix-fused": (2, [*UNEVEN, EP, "kernels=fused"]),
+    "gpu": (1, ["megatron.bf16=true"]),
+}
+MARKS = {"matrix": [matrix], "gpu": [pytest.mark.gpu]}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n.split("-")[0], [])) for n in REPLAYS])
+def test_every_bias_follows_a_float64_replay(tmp_path, name):
+    ranks, flags = REPLAYS[name]
     tapes = train(tmp_path, *ADAPTIVE, *flags, probe=Tape(), ranks=ranks).ok().results
-    assert_adaptive_replays(load_run(tmp_path), tapes, topk=3)
+    rounding = 0.05 if "megatron.bf16=true" in flags else 1e-5
+    assert assert_adaptive_replays(load_run(tmp_path), tapes, topk=3, rounding=rounding)[0]
+
+
+def test_it_looks_only_when_the_bias_has_moved_and_resumes_between_looks(tmp_path):
+    flags = (*ADAPTIVE, "megatron.train_iters=12", "megatron.save_interval=12", *OVERLAP)
+    tapes = train(tmp_path / "whole", *flags, probe=Tape(), ranks=2).ok().results
+    looked = assert_adaptive_replays(load_run(tmp_path / "whole"), tapes, topk=3)
+    assert 2 <= sum(looked) <= 10
+    for stop in ([f"megatron.exit_interval={looked.index(False) + 1}"], []):
+        train(tmp_path / "parts", *flags, *stop, ranks=2).ok()
+    oracles.assert_same_records(tmp_path / "parts", tmp_path / "whole")
+
+
+class Choices:
+    """Notes the first router's choices in training and in the look-ahead."""
+
+    def on_train_start(self, context):
+        self.result = []
+        routers(context)[0].register_forward_hook(lambda _, x, out: self.result.append(out[1].tolist()))
+
+
+def test_the_second_pass_sends_tokens_where_the_step_sent_them(tmp_path):
+    flags = (*ADAPTIVE, "megatron.micro_batch_size=4", "megatron.train_iters=1", "megatron.eval_iters=0")
+    ((step, before, after),) = train(tmp_path, *flags, "megatron.lr=1", probe=Choices()).ok().results
+    assert step == before == after
+
+
+def test_a_look_changes_nothing_but_the_bias_even_with_dropout(tmp_path):
+    flags = (*OVERLAP, "megatron.hidden_dropout=0.1", "megatron.attention_dropout=0.1")
+    ours = trained(tmp_path / "ours", *flags, "balancer={name: adaptive, gain: 0, threshold: 0}", ranks=2)
+    theirs = trained(tmp_path / "frozen", *flags, "balancer=frozen", ranks=2)
+    assert (ours.look_ahead_seconds > 0).all() and np.isnan(theirs.look_ahead_seconds).all()
+    assert ours.lm_loss.tolist() == theirs.lm_loss.tolist() and np.array_equal(ours.counts, theirs.counts)
+
+
+def test_weights_that_stand_still_show_no_drift_even_with_dropout(tmp_path):
+    flags = ("megatron.lr=0", "megatron.min_lr=0", "megatron.hidden_dropout=0.1")
+    run = trained(tmp_path, *flags, "balancer={name: adaptive, rate: 0, threshold: 0, calibration: 0}")
+    assert (run.look_ahead_seconds > 0).all() and np.abs(run.bias).max() < 1e-7
+
+
+def test_a_trained_model_starts_with_its_own_routing(shared, tmp_path):
+    start = (f"megatron.pretrained_checkpoint={shared()}", "megatron.train_iters=1")
+    ours, theirs = trained(tmp_path, *start, "balancer=adaptive"), load_run(shared(*start, "balancer=frozen"))
+    assert ours.lm_loss[0] == theirs.lm_loss[0] and np.array_equal(ours.counts, theirs.counts)
 
 
 class Tampered(Tape):
-    """Replaces the tokens of the last rank's third micro-batch of step 2, from its 17th token on."""
+    """Replaces the tokens of the last rank's first micro-batch of step 2, from its 17th token on."""
 
     def on_train_start(self, context):
         super().on_train_start(context)
         context.model[0].register_forward_pre_hook(self.tamper)
 
     def tamper(self, model, args):
-        if self.step == 2 and len(self.result[2, 0]) == 2 and torch.distributed.get_rank() == 1:
+        if self.step == 2 and not self.result[2, 0] and torch.distributed.get_rank() == 1:
             return (torch.cat((args[0][:, :16], torch.full_like(args[0][:, 16:], 7)), dim=1), *args[1:])
 
 
-def test_no_routing_depends_on_its_own_micro_batch_or_a_later_one(tmp_path):
-    flags = (*ADAPTIVE, FOUR_BATCHES, "megatron.global_batch_size=8", "megatron.train_iters=2")
+def test_no_routing_depends_on_its_own_step(tmp_path):
+    flags = (*ADAPTIVE, FOUR_BATCHES, "megatron.train_iters=3", "balancer.threshold=0")
     plain, tampered = (
         train(tmp_path / name, *flags, probe=probe, ranks=2).ok().results
         for name, probe in (("plain", Tape()), ("tampered", Tampered()))
     )
     for rank, row in np.ndindex(2, 3):
-        pairs = list(zip(plain[rank][2, row], tampered[rank][2, row], strict=True))
-        assert [np.array_equal(ours[1], theirs[1]) for ours, theirs in pairs] == [True, True, True, False]
-        (ours, *_), (theirs, *_) = pairs[2]
+        for step, is_same in ((2, True), (3, False)):
+            pairs = zip(plain[rank][step, row], tampered[rank][step, row], strict=True)
+            assert [np.array_equal(ours[1], theirs[1]) for ours, theirs in pairs] == [is_same] * 2
+        (ours, *_), (theirs, *_) = plain[rank][2, row][0], tampered[rank][2, row][0]
         assert np.array_equal(ours, theirs) == (rank == 0)
         np.testing.assert_allclose(ours[:15], theirs[:15], atol=1e-5)
 
@@ -135,19 +186,13 @@ class Interrupted(Tape):
 
 def test_a_skipped_step_a_frozen_router_and_a_gain_of_zero_move_nothing(tmp_path):
     flags = (*ADAPTIVE, FOUR_BATCHES, "balancer.schedule=[{step: 4, scale: 0}]", "megatron.save_interval=1")
-    (tape,) = train(tmp_path, *flags, probe=Interrupted()).ok().results
-    run = load_run(tmp_path)
+    run = trained(tmp_path, *flags, probe=Interrupted())
     moved = (run.bias[1:] != run.bias[:-1]).any(-1).tolist()
     assert moved == [[False, False, False], [False, True, True], [False, False, False]]
-    distinct = [
-        [len({bias.tobytes() for _, bias, _ in tape[step, row]}) for row in range(3)] for step in (3, 4)
-    ]
-    assert distinct == [[1, 4, 4], [1, 1, 1]]
-    assert np.array_equal(tape[3, 1][0][1], run.bias[0, 1])  # the skipped step's offsets are gone
     before, after = (
         oracles.saved_tensors(oracles.checkpoint(tmp_path, step), ".adaptive.") for step in (1, 2)
     )
-    assert len(before) == 3 and all(torch.equal(before[key], after[key]) for key in before)
+    assert len(before) == 6 and all(torch.equal(before[key], after[key]) for key in before)
 
 
 def test_an_overflow_in_fp16_leaves_the_calibrated_bias(tmp_path):
@@ -213,8 +258,10 @@ def test_a_first_stage_without_routers_takes_part(tmp_path):
     assert run.router_names == ["layer 2", "MTP 1"] and run.bias[0].any(-1).all()
 
 
-def test_without_its_within_step_part_it_does_not_depend_on_the_micro_batches(shared, tmp_path):
-    flags = (*ADAPTIVE, "balancer.within_step=false", f"megatron.pretrained_checkpoint={shared()}")
-    run, other = trained(tmp_path, *flags, FOUR_BATCHES), load_run(shared(*flags))
-    np.testing.assert_array_equal(run.counts, other.counts)
-    np.testing.assert_allclose(run.bias, other.bias, atol=1e-5)
+@pytest.mark.parametrize("masking", [False, True])
+def test_it_does_not_depend_on_the_micro_batches(shared, tmp_path, masking):
+    flags = (*ADAPTIVE, f"megatron.pretrained_checkpoint={shared()}", "megatron.global_batch_size=24")
+    flags = (*flags, "megatron.train_iters=2", *[MASKING, *PER_TOKEN] * masking)
+    one, four = (trained(tmp_path / str(n), *flags, f"megatron.micro_batch_size={n}") for n in (24, 6))
+    assert np.abs(one.counts - four.counts).sum(-1).max() <= 2  # rounding may flip a tie
+    np.testing.assert_allclose(one.bias[0], four.bias[0], atol=1e-5)

@@ -168,7 +168,7 @@ def without_indices():
         (Gate, "quantile", "its scores are unknown"),
         (lambda: tiny_model(**GROUPS), "quantile", "no group-limited routing"),
         (with_bias, "none", "Use frozen"),
-        (Gate, "adaptive", "'adaptive' needs MicrobatchFeedback"),
+        (Gate, "adaptive", "'adaptive' needs LookAhead"),
         (Gate, "aux_loss", "'aux_loss' adds to the loss"),
         (lambda: Gate().to("meta"), "id", "on the meta device"),
         (lambda: nn.DataParallel(Gate()), "id", "Use DDP"),

@@ -59,7 +59,7 @@ def assert_same_records(folder, other):
     for table in ("records", "loads", "validation"):
         left, right = getattr(ours, table), getattr(theirs, table)
         assert len(left) == len(right), f"{table}: steps {left['step']} and {right['step']}"
-        for name in set(left.dtype.names) - {"step_seconds"}:
+        for name in set(left.dtype.names) - {"step_seconds", "look_ahead_seconds"}:
             np.testing.assert_array_equal(left[name], right[name], err_msg=f"{table}.{name}")
 
 
@@ -74,38 +74,44 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-logits))
 
 
+def soft_loads(keys_TE, unit):
+    odds_TE = np.exp((keys_TE - keys_TE.max(1, keepdims=True)) / unit)
+    return (odds_TE / odds_TE.sum(1, keepdims=True)).sum(0)
+
+
+def drift(before_TE, after_TE, bias_E, topk):
+    """The move and the unit of docs/adaptive.md."""
+    ranked_TE = np.sort(before_TE + bias_E)[:, ::-1]
+    unit = np.clip(topk * (ranked_TE[:, topk - 1] - ranked_TE[:, topk]).mean(), 1e-6, 0.1)
+    target_E, move_E = soft_loads(before_TE + bias_E, unit), (before_TE - after_TE).mean(0)
+    for _ in range(6):
+        move_E += unit * np.log((target_E + 1e-3) / (soft_loads(after_TE + bias_E + move_E, unit) + 1e-3))
+    return move_E, unit
+
+
 class Adaptive:
-    """One router under the rule of docs/adaptive.md, token by token."""
+    """One router under the rule of docs/adaptive.md."""
 
-    def __init__(self, bias_E, topk):
-        self.bias, self.topk = np.array(bias_E, float), topk
+    def __init__(self, bias_E, topk, threshold=0.2):
+        self.bias, self.topk, self.threshold = np.array(bias_E, float), topk, threshold
         self.trend, self.shift, self.rate = 0.0, np.zeros(len(bias_E)), 0.7
+        self.unit, self.looked_at, self.looks = None, None, 0.0
 
-    def step(self, micro_batches, logits_before, logits_after, choose=None):
-        """Each micro-batch is [sequence, batch, hidden]. Returns the bias that each used, and the counts."""
-        offset, used, counts, sampled, tops = np.zeros(len(self.bias)), [], [], [], []
-        for x_SBH in micro_batches:
-            used.append(self.bias + offset)
-            keys_SBE = sigmoid(logits_before(x_SBH)) + used[-1]
-            keys_TE = keys_SBE.reshape(-1, len(offset))
-            chosen = choose(keys_TE) if choose else np.argsort(keys_TE)[:, -self.topk :]
-            counts.append(np.bincount(chosen.ravel(), minlength=len(offset)))
-            sampled += list(x_SBH[::-16].reshape(-1, x_SBH.shape[-1]))
-            tops += list(np.sort(keys_SBE[::-16].reshape(-1, len(offset)))[:, ::-1])
-            unit = min(0.1, self.topk * np.mean([top[self.topk - 1] - top[self.topk] for top in tops]))
-            error = 1 - counts[-1] / counts[-1].mean()
-            offset = offset + unit * np.maximum(1.5 / (len(micro_batches) + 1) * error, -4)
-        total = np.sum(counts, axis=0)
-        shift = np.mean(used, axis=0) - self.bias + unit * np.maximum(1 - total / total.mean(), -4)
+    @property
+    def wants_a_look(self):
+        if self.unit is None:
+            return True
+        return (self.bias - self.looked_at).std() / self.unit >= self.threshold * 2 ** (self.looks / 50)
+
+    def step(self, counts_E, scores=None):
+        """`scores` are the probe's before and after the optimizer, in a step that looks."""
+        self.trend, self.looks = 0.85 * self.trend, 0.999 * self.looks
+        if scores:
+            self.trend, self.unit = drift(*scores, self.bias, self.topk)
+            self.looked_at, self.looks = self.bias, self.looks + 1
+        shift = self.unit * np.maximum(1 - counts_E / counts_E.mean(), -4)
         shift -= shift.mean()
         agreement = shift @ self.shift / (np.linalg.norm(shift) * np.linalg.norm(self.shift) or 1)
         self.rate, self.shift = np.clip(self.rate * np.exp(agreement), 0.15, 1), shift
-        self.trend = (
-            np.clip(0.9 * self.trend, -4 * unit, 4 * unit) + self.rate**2 / (2 * (2 - self.rate)) * shift
-        )
-        score = np.clip(np.mean([top[self.topk - 1] for top in tops]) - self.bias, 0, 1)
-        mean_input = np.mean(sampled, axis=0)
-        push = logits_after(mean_input) - logits_before(mean_input)
-        move = self.rate * shift + self.trend - score * (1 - score) * push
+        move = self.trend + self.rate * shift
         self.bias = self.bias + move - move.mean()
-        return used, total

@@ -235,12 +235,12 @@ def test_nothing_recorded_depends_on_what_pads_hold(tmp_path, padded, balancer):
     calibration = ["balancer.calibration=0"] if balancer == "adaptive" else []
     flags = (*padded, PADS, FP32, f"balancer={balancer}", *calibration, "megatron.train_iters=2")
     quiet, noisy = (trained(tmp_path / str(n), *flags, probe=NoisyPads(n)) for n in (0, 5))
-    for name in set(quiet.records.dtype.names) - {"step_seconds"}:
+    for name in set(quiet.records.dtype.names) - {"step_seconds", "look_ahead_seconds"}:
         np.testing.assert_allclose(noisy.records[name], quiet.records[name], 1e-4, 1e-6, err_msg=name)
     assert np.isfinite(quiet.output_magnitude[-1]).all()
 
 
-def test_adaptive_measures_documents_that_are_shorter_than_its_stride(tmp_path):
+def test_adaptive_measures_sequences_that_are_mostly_pads(tmp_path):
     tokens = np.random.default_rng(0).integers(1, PAD, (200, 9))
     data = write_corpus(tmp_path / "tokens", [[*row, *[PAD] * 23] for row in tokens])
     run = trained(tmp_path / "run", *data, PADS, MASKING, "balancer=adaptive", *ONE_STEP)
@@ -302,12 +302,8 @@ def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, padded, layout,
     model = (*padded, FP32, *MODELS.get("".join(model), ()))
     seed = shared(*model, *DEEP, *ONE_STEP)
     common = (*model, *SHORT, *DATA[data], f"balancer={balancer}", f"megatron.pretrained_checkpoint={seed}")
-    resized = layout == "one-micro-batch" or (layout, balancer) == ("ep", "adaptive")
-    if resized or ("cp" in layout and data != "masking"):
+    if layout == "one-micro-batch" or ("cp" in layout and data != "masking"):
         common = (*common, *PER_TOKEN)
-    if balancer == "adaptive":  # as many micro-batches as one rank has, in pieces of whole strides
-        common = (*common, "megatron.seq_length=64")
-        flags = [*flags, f"megatron.micro_batch_size={1 if layout == 'ep' else 2}"]
     run, one = trained(tmp_path, *common, *flags, ranks=ranks), load_run(shared(*common))
 
     np.testing.assert_array_equal(run.counts[0], one.counts[0])

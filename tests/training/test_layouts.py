@@ -47,7 +47,7 @@ CASES = [
     for name, (_, _, quick) in LAYOUTS.items()
     for balancer in (*oracles.BALANCERS, "adaptive")
     # These two depend on the number of micro-batches by definition.
-    if not (balancer in ("aux_loss", "adaptive") and "micro-batch" in name)
+    if not (balancer == "aux_loss" and "micro-batch" in name)
 ]
 SHORT = (
     *DEEP,
@@ -84,17 +84,11 @@ def test_a_layout_gives_the_result_of_one_rank(shared, tmp_path, layout, balance
     if balancer in ("aux_loss", "none"):  # or they would keep the checkpoint's routers
         own = ("megatron.moe_router_enable_expert_bias=false", "megatron.moe_router_score_function=null")
         common = (*common, *own)
-    tokens = 256
-    if balancer == "adaptive":
-        # Four micro-batches in every layout, in pieces of sequences that hold whole strides of the survey.
-        common, tokens = (*common, "megatron.seq_length=64"), 512
-        replicas = ranks // 2 ** sum(kind in flags for kind in (TP, PP, CP))
-        flags = [*flags, f"megatron.micro_batch_size={2 // replicas}"]
     outcome = train(tmp_path, *common, *flags, ranks=ranks, probe=Biases()).ok()
     run, one = load_run(tmp_path), load_run(shared(*common))
 
     assert run.router_names == ["layer 1", "layer 2", "layer 3", "layer 4", "MTP 1"]
-    assert run.steps.tolist() == [1, 2, 3] and (run.counts.sum(-1) == tokens * 3).all()
+    assert run.steps.tolist() == [1, 2, 3] and (run.counts.sum(-1) == 256 * 3).all()
     np.testing.assert_array_equal(run.counts[0], one.counts[0])
     np.testing.assert_allclose(run.lm_loss, one.lm_loss, rtol=1e-5)
     np.testing.assert_allclose(run.grad_norm, one.grad_norm, rtol=1e-3)

@@ -22,7 +22,7 @@ from tests.training.test_layouts import DEEP, OVERLAP, SHARDED, Biases, assert_r
 
 #: Seconds for one job. On a GPU, pipeline stages compile one after another.
 TIME_LIMIT = 480
-#: The sequences of one micro-batch over all replicas. `adaptive` depends on it, so every layout has the same.
+#: The sequences of one micro-batch over all replicas, in every layout.
 MICRO_BATCH = 4
 COMMON = (
     *(*DEEP, SHARDED, *OVERLAP, f"megatron.micro_batch_size={MICRO_BATCH}"),
