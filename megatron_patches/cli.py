@@ -237,7 +237,8 @@ def study(
     out: Annotated[Path, Option(help="Where the runs and the results go.")] = Path("runs/study"),
     seeds: Annotated[int, Option(min=1, max=100, help="Runs of each arm.")] = 3,
     only: Annotated[
-        list[str] | None, Option(help="Train only SCENARIO, ARM or SCENARIO/ARM. Can be repeated.")
+        list[str] | None,
+        Option(help="Train only SCENARIO, ARM or SCENARIO/ARM; `long` and `muon` need it. Repeatable."),
     ] = None,
     other: Annotated[
         Path | None,

@@ -49,6 +49,8 @@ IMPORTED = Format(
     "folder from `idbal import`", "import.json", 1, ("id", "config", "architecture", "tokenizer")
 )
 STUDY = Format("study", "study.json", 1, ("settings",))
+#: In a run folder of the study.
+LIMIT = Format("run that has measured its limit", "limit.json", 1, ("steps",))
 PREPARED = Format(
     "prepared data set",
     "manifest.json",

@@ -32,6 +32,9 @@ STOP_SECONDS = 15
 class Training:
     """One `idbal train`, followed through its run folder and its output."""
 
+    #: What `python -m` runs.
+    module: Sequence[str] = ("megatron_patches", "train")
+
     def __init__(
         self, name: str, arguments: list[str], folder: Path, after: "Training | None" = None
     ) -> None:
@@ -50,8 +53,7 @@ class Training:
             [
                 sys.executable,
                 "-m",
-                "megatron_patches",
-                "train",
+                *self.module,
                 *self.arguments,
                 f"run.dir={self.folder.absolute()}",
             ],

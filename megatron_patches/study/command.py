@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from megatron_patches.balancers import DEFAULT_BALANCER
+from megatron_patches.balancers.lookup import REMOVED_SETTINGS
 from megatron_patches.compat.patch import require_supported_megatron_installed
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import apply_overrides, canonical
@@ -24,10 +25,21 @@ from megatron_patches.report.page import render_page
 from megatron_patches.report.table import Table
 from megatron_patches.runs.store import FINISHED_FILE, load_run
 from megatron_patches.study import report
-from megatron_patches.study.design import CONTINUED, PRETRAINED_BY, STANDARD, Arms, design
+from megatron_patches.study.design import (
+    APART,
+    BASELINE,
+    CONTINUED,
+    FROM_SCRATCH,
+    OURS,
+    STANDARD,
+    Arms,
+    design,
+)
 from megatron_patches.study.results import Results, Runs
 
 OTHER_DATA = "other-data"
+#: Ends the name of an arm that ran with a rule that a later release has changed.
+EARLIER = " (earlier rule)"
 
 #: A training by its scenario, arm and seed.
 Trainings = dict[tuple[str, str, int], Training]
@@ -80,13 +92,13 @@ def _refuse_own_settings(config: Config, overrides: list[str]) -> None:
 
 def _select(scenarios: dict[str, Arms], only: list[str]) -> set[tuple[str, str]]:
     every = [(scenario, arm) for scenario, arms in scenarios.items() for arm in arms]
-    names = {pair: (*pair, "/".join(pair)) for pair in every}
-    wanted = set() if only else set(every)
+    names = {pair: (*pair[: 1 if pair[0] in APART else 2], "/".join(pair)) for pair in every}
+    wanted = set() if only else {pair for pair in every if pair[0] not in APART}
     for argument in only:
         if not (found := {pair for pair in every if canonical(argument) in map(canonical, names[pair])}):
             raise unknown("scenario or arm", argument, dict.fromkeys(name for pair in every for name in pair))
         wanted |= found
-    return wanted | ({(STANDARD, PRETRAINED_BY)} if any(pair[0] == CONTINUED for pair in wanted) else set())
+    return wanted | ({(STANDARD, BASELINE)} if any(pair[0] == CONTINUED for pair in wanted) else set())
 
 
 def _other_texts(other: Path | None, data: Selection) -> list[Path]:
@@ -103,7 +115,7 @@ def _other_texts(other: Path | None, data: Selection) -> list[Path]:
         raise UserError(f"--other {other} does not exist.")
     if not (other / PREPARED.file).is_file():
         return [other]
-    if PREPARED.read(other)["tokenizer"] != data.tokenizer:
+    if any(PREPARED.read(other)["tokenizer"][key] != data.tokenizer[key] for key in ("sha256", "eod_id")):
         raise UserError(
             f"{other} has another tokenizer than the study's data. Give --other its text instead."
         )
@@ -173,27 +185,36 @@ def _trainings(
                 name, start = f"{scenario}/{arm}/seed{seed}", None
                 own = [*arguments, *overrides, f"megatron.seed={seed}", f"wandb.name={name}"]
                 if scenario == CONTINUED:
-                    start = trainings[STANDARD, PRETRAINED_BY, seed]
+                    start = trainings[STANDARD, BASELINE, seed]
                     own += [
                         f"data={other.absolute()}",
                         f"megatron.pretrained_checkpoint={start.folder.absolute()}",
                     ]
-                trainings[scenario, arm, seed] = Training(name, own, out / name, start)
+                training = trainings[scenario, arm, seed] = Training(name, own, out / name, start)
+                if arm == OURS and scenario in FROM_SCRATCH:
+                    training.module = ("megatron_patches.study.limit",)
     return trainings
 
 
 def _write_results(scenarios: dict[str, Arms], out: Path) -> None:
+    """Report every finished run, also of arms that only an earlier release had."""
     runs: Runs = {}
     for scenario, arms in scenarios.items():
-        for arm in arms:
-            for marker in sorted(out.glob(f"{scenario}/{arm}/seed*/{FINISHED_FILE}")):
+        for arm in dict.fromkeys([*arms, *sorted(folder.name for folder in out.glob(f"{scenario}/*/"))]):
+            for marker in sorted((out / scenario / arm).glob(f"seed*/{FINISHED_FILE}")):
                 run = load_run(marker.parent)
-                runs.setdefault(scenario, {}).setdefault(arm, {})[run.info["settings"][SEED]] = run
+                settings = run.info["settings"]
+                removed = (f"balancer.{name}" for name in REMOVED_SETTINGS.get(settings["balancer"], ()))
+                name = arm + EARLIER * any(key in settings for key in removed)
+                runs.setdefault(scenario, {}).setdefault(name, {})[settings[SEED]] = run
     if not runs:
         return
     results = Results(runs)
-    tables = [report.scenario_table(results, scenario) for scenario in runs] + [report.verdicts(results)]
-    text = "\n\n".join(filter(None, tables)) + "\n"
+    text = report.tables(results)
+    if any(arm.endswith(EARLIER) for arms in runs.values() for arm in arms):
+        text += (
+            f"\nRuns marked{EARLIER} are judged against no target. For today's rule, choose another --out.\n"
+        )
     write_atomically(out / "results.md", text.encode())
     write_atomically(out / "maxvio.png", report.render_plot(results))
     for scenario, finished in runs.items():

@@ -2,9 +2,11 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from megatron_patches import load_run
 from megatron_patches.config import load_config
@@ -13,8 +15,10 @@ from megatron_patches.errors import UserError
 from megatron_patches.local_runner import Training, train_all
 from megatron_patches.megatron_args.flags import read_flags
 from megatron_patches.study import run_study
-from megatron_patches.study.design import design
-from tests.training.nano import NANO
+from megatron_patches.study.command import _select
+from megatron_patches.study.design import FROM_SCRATCH, design
+from megatron_patches.study.limit import fit_bias
+from tests.training.nano import NANO, train
 
 
 def study(out, *overrides, only=("continued/frozen",), other=None):
@@ -50,6 +54,47 @@ def test_it_pretrains_continues_on_other_text_and_then_only_reports(tmp_path, ca
     study(out, other=other)
     assert tables in capsys.readouterr().out
 
+    for arm in ("adaptive", "adaptive-one-batch"):  # as release 0.2.0 named and described them
+        old = shutil.copytree(out / "standard/id", out / "standard" / arm) / "seed1/run.json"
+        info = json.loads(old.read_text())
+        info["settings"] |= {"balancer": "adaptive", "balancer.within_step": True}
+        old.write_text(json.dumps(info))
+    study(out, other=other)
+    printed = capsys.readouterr().out
+    assert "| adaptive (earlier rule) " in printed and "| adaptive-one-batch (earlier rule) " in printed
+    assert "Times lower" not in printed
+
+
+def test_measuring_the_limit_changes_no_step(tmp_path):
+    flags = ("megatron.train_iters=21", "megatron.save_interval=21", "megatron.eval_interval=21")
+    study(tmp_path / "study", *flags, only=["standard/adaptive"])
+    folder = tmp_path / "study/standard/adaptive/seed1"
+    limits = json.loads((folder / "limit.json").read_text())["steps"]
+    assert list(limits) == ["17", "18", "19", "20"] and np.shape(list(limits.values())) == (4, 2)
+    train(tmp_path / "plain", *flags, "balancer=adaptive", "megatron.seed=1").ok()
+    np.testing.assert_array_equal(load_run(folder).counts, load_run(tmp_path / "plain").counts)
+
+
+def test_the_long_runs_and_muon_run_only_when_they_are_named():
+    scenarios = design(load_config("study"))
+    assert {scenario for scenario, _ in _select(scenarios, [])} == {*FROM_SCRATCH, "continued"}
+    assert ("long", "id") not in _select(scenarios, ["id"])
+    assert _select(scenarios, ["long"]) == {("long", "id"), ("long", "adaptive")}
+
+
+def test_the_fitted_bias_leaves_other_tokens_only_their_noise():
+    """A fifth of the tokens are 40 frequent words, each of which moves between experts all at once."""
+    generator = torch.Generator().manual_seed(0)
+    words, lead = torch.randn(40, 64, generator=generator), 0.3 * torch.randn(64, generator=generator)
+    fitted, tested = (
+        0.05
+        * (lead + torch.cat((words.repeat(n // 200, 1), torch.randn(n * 4 // 5, 64, generator=generator))))
+        for n in (40_000, 10_000)
+    )
+    bias = fit_bias([fitted], torch.zeros(64), 2)
+    before, after = ((tested + b).topk(2).indices.flatten().bincount().max() / 312.5 - 1 for b in (0, bias))
+    assert before > 1 and after < 0.2  # uniform routing of these tokens gives 0.13
+
 
 @pytest.mark.parametrize("preset", ["study", "study-large"])
 def test_every_arm_is_a_config_of_its_own_at_the_promised_size(preset):
@@ -61,7 +106,8 @@ def test_every_arm_is_a_config_of_its_own_at_the_promised_size(preset):
             assert arm.startswith(config.balancer.name) and (config.balancer, flags) not in seen
             seen.append((config.balancer, flags))
             assert flags["global_batch_size"] * flags["seq_length"] >= 8192 and flags["train_iters"] >= 200
-            assert flags["global_batch_size"] / flags["micro_batch_size"] == (1 if "one-batch" in arm else 4)
+            assert flags["global_batch_size"] / flags["micro_batch_size"] == 4
+            assert flags["train_iters"] == flags["lr_decay_iters"] == (1000 if scenario == "long" else 200)
             assert (flags["num_experts"], flags["moe_router_topk"]) == (
                 768,
                 10 if scenario == "top-10" else 3,

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from megatron_patches import load_run
+from megatron_patches.formats import LIMIT
 from megatron_patches.runs.store import Table
 from megatron_patches.study import report
-from megatron_patches.study.results import Results, measure
+from megatron_patches.study.results import Results, interval, measure
 from tests.report.made_up import write_run
 
 
@@ -21,12 +22,21 @@ def made_up(folder, backbone, loss=3.0, **signals):
     return load_run(folder)
 
 
-def test_the_measures_leave_mtp_out_and_take_the_last_window(tmp_path):
-    drift = [[0.5] * 3, [np.nan] * 3, [0.001, 0.003, 9], [np.nan] * 3]
-    run = made_up(tmp_path / "run", [9, 1, 1, 1], bias_drift=drift, maxvio_micro=[2, 4, 100])
-    expected = {"worst": 9, "avg": 3, "micro": 3, "minvio": 0.5, "mtp_worst": 100, "mtp_avg": 100}
-    expected |= {"validation": 4, "drift": 2, "overridden": np.nan, "loss": 3}
+def test_the_measures_leave_mtp_out(tmp_path):
+    times = {"step_seconds": [50, 1, 1.3, 1], "look_ahead_seconds": [9, 0, 0.3, 0]}
+    run = made_up(tmp_path / "run", [9, 1, 3, 1], maxvio_micro=[2, 4, 100], **times)
+    LIMIT.write(run.folder, {"steps": {"3": [1, 2], "4": [2, 1.4]}})
+    expected = {"worst": 9, "avg": 3.5, "micro": 3, "minvio": 0.5, "mtp_worst": 100, "mtp_avg": 100}
+    expected |= {"validation": 4, "overridden": np.nan, "loss": 3}
+    expected |= {"over_limit": 2 / 1.6, "looks": 0.5, "look_time": 0.1}
     assert measure(run) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize(("values", "t"), [([0, 2], 12.706), ([1, 2, 3], 4.303), (range(11), 2.228)])
+def test_the_interval_is_students(values, t):
+    values = np.array(values, float)
+    error = values.std(ddof=1) / len(values) ** 0.5
+    assert interval(values) == pytest.approx((values.mean(), t * error), rel=1e-3)
 
 
 def results(folder, scenarios):
@@ -62,23 +72,46 @@ def cells(table, title):
 
 
 def test_each_measure_has_its_own_best_rival_and_a_miss_is_called_one(tmp_path):
-    found = results(tmp_path, {"standard": 1, "high-lr": 1.5**3, "top-10": 1})
+    found = results(tmp_path, {"standard": 1, "high-lr": 8, "top-10": 1})
     verdicts = report.verdicts(found)
-    assert cells(verdicts, "Worst MaxVio") == ["4.00 (id)", "13.50 (id)", "4.00 (id)", "6.00", "5", "met"]
-    assert cells(verdicts, "Avg MaxVio")[::2] == ["3.00 (quantile)", "3.00 (quantile)", "2"]
-    assert cells(verdicts, "Avg MaxVio")[3::2] == ["4.50", "met"]
-    assert cells(verdicts, "standard") == ["3.300", "3.050 (id)", "+0.250", "0.100", "missed"]
-    assert cells(report.scenario_table(found, "standard"), "id")[:3] == ["3", "8.0 (4.0-16.0)", "8.00"]
+    assert cells(verdicts, "Worst") == [
+        "4.00 (id)",
+        "32.00 (id)",
+        "4.00 (id)",
+        "8.00",
+        "6, and 3 in each",
+        "met",
+    ]
+    assert cells(verdicts, "Avg")[::2] == ["3.00 (quantile)", "3.00 (quantile)", "2"]
+    assert cells(verdicts, "Avg")[3::2] == ["6.00", "met"]
+    assert cells(verdicts, "MinVio")[-3:] == ["1.00", "1", "met"]
+    table = report.scenario_table(found, "standard")
+    assert cells(table, "id")[:3] == ["3", "8.0 (4.0-16.0)", "8.00"]
+    assert cells(table, "adaptive")[-1] == "+0.2500 ± 0.1242"  # 0.2, 0.3 and 0.25
+    assert not re.search(r"\| +(- +)?\|", report.tables(found))
     assert report.render_plot(found).startswith(b"\x89PNG")
+
+
+def test_one_weak_scenario_misses_the_target_for_worst(tmp_path):
+    verdicts = report.verdicts(results(tmp_path, {"standard": 0.5, "high-lr": 16, "top-10": 1}))
+    assert cells(verdicts, "Worst")[-3:] == ["8.00", "6, and 3 in each", "missed"]
+
+
+def test_long_runs_and_ablations_are_paired_by_seed(tmp_path):
+    runs = results(tmp_path, {"standard": 1}).runs["standard"]
+    found = Results({"long": runs, "standard": runs | {"adaptive-no-trend": runs["quantile"]}})
+    assert cells(report.long_runs(found), "Last loss") == ["+0.2500 ± 0.1242", "0.003", "missed"]
+    assert cells(report.long_runs(found), "Loss over") == ["+0.0000 ± 0.0000", "+0.2500 ± 0.1242"]
+    assert cells(report.ablations(found), "adaptive-no-trend")[:2] == ["3", "6.00x (6.00-6.00)"]
 
 
 def test_no_verdict_is_given_on_fewer_than_three_scenarios(tmp_path):
     verdicts = report.verdicts(results(tmp_path, {"standard": 10, "top-10": 10}))
-    assert cells(verdicts, "Worst MaxVio")[-3:] == ["40.00", "5", "incomplete"]
+    assert cells(verdicts, "Worst")[-3:] == ["40.00", "6, and 3 in each", "incomplete"]
 
 
 def test_no_verdict_is_given_without_quantile_or_on_two_seeds(tmp_path):
     runs = results(tmp_path, {"standard": 10, "high-lr": 10, "top-10": 10}).runs
     whole = runs["top-10"]
-    for arms in ({arm: whole[arm] for arm in ("adaptive", "id")}, whole | {"id-half": whole["sign"]}):
-        assert cells(report.verdicts(Results(runs | {"top-10": arms})), "Worst MaxVio")[-1] == "incomplete"
+    for arms in ({arm: whole[arm] for arm in ("adaptive", "id")}, whole | {"quantile": whole["sign"]}):
+        assert cells(report.verdicts(Results(runs | {"top-10": arms})), "Worst")[-1] == "incomplete"
