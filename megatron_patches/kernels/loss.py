@@ -36,7 +36,12 @@ class Rows(NamedTuple):
 
 
 def linear_cross_entropy(
-    x_TH: Tensor, weight_VH: Tensor, targets_T: Tensor, last_use: bool = True, group: Any = None
+    x_TH: Tensor,
+    weight_VH: Tensor,
+    targets_T: Tensor,
+    last_use: bool = True,
+    group: Any = None,
+    fused: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Each token's fp32 loss, 0 where its target is negative, and its most likely next token.
 
@@ -46,9 +51,12 @@ def linear_cross_entropy(
 
     The ranks of `group` hold equal slices of the vocabulary, in order, and the same tokens. Each gets its
     slice's part of the gradient of `x_TH`, which the caller must sum.
+
+    `fused` allows the Triton kernels that have not yet run on a GPU.
     """
+    fused = fused and backend.uses_triton(x_TH) and x_TH.dtype != torch.float16
     return _LinearCrossEntropy.apply(
-        x_TH, weight_VH, targets_T.contiguous(), torch.is_grad_enabled(), last_use, group
+        x_TH, weight_VH, targets_T.contiguous(), torch.is_grad_enabled(), last_use, group, fused
     )
 
 
@@ -102,10 +110,25 @@ def _sliced_cross_entropy(
     torch.mul(factors_T, counted_T, out=out.factors)
 
 
+def _scale_gradient(grad_T: Tensor, row_factors_T: Tensor, grad_x: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scale `grad_x` in place. Returns a counted token's gradient [1], and whether all of them have it."""
+    factor = grad_T.gather(0, row_factors_T.argmax(0, keepdim=True))
+    if grad_x is not None:
+        grad_x.mul_((factor * row_factors_T)[:, None])
+    return factor, ((grad_T - factor) * row_factors_T).abs_().nansum() == 0
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x_TH: Tensor, weight: Tensor, targets_T: Tensor, training: bool, last_use: bool, group: Any
+        ctx: Any,
+        x_TH: Tensor,
+        weight: Tensor,
+        targets_T: Tensor,
+        training: bool,
+        last_use: bool,
+        group: Any,
+        fused: bool,
     ) -> Any:
         for_x, for_weight = (training and needed for needed in ctx.needs_input_grad[:2])
         rows, cached_rows = chunk_rows(len(x_TH)), CACHED_LOGITS // len(weight)
@@ -118,32 +141,34 @@ class _LinearCrossEntropy(torch.autograd.Function):
             chunk = slice(start, start + rows)
             x, out = x_TH[chunk], Rows(*(result[chunk] for result in results))
             logits = torch.mm(x, weight.T, out=scratch[: len(x)])
-            if group is None or group.size() == 1:
-                cross_entropy(logits, targets_T[chunk], for_x or for_weight, out)
-            else:
+            scaled = None
+            if group is not None and group.size() > 1:
                 _sliced_cross_entropy(x, weight, logits, targets_T[chunk], group, out)
+            elif fused and for_weight:
+                scaled = loss_triton.cross_entropy(logits, targets_T[chunk], True, out, x)
+            else:
+                cross_entropy(logits, targets_T[chunk], for_x or for_weight, out)
             if for_x:
                 torch.mm(logits, weight, out=ctx.grad_x[chunk])
             if for_weight:
-                scaled = torch.mul(x, out.factors[:, None], out=x.new_empty(x.shape))
+                if scaled is None:
+                    scaled = torch.mul(x, out.factors[:, None], out=x.new_empty(x.shape))
                 add_product(ctx.grad_weight, logits.T, scaled, keep=start > 0)
-        ctx.weight, ctx.row_factors, ctx.last_use = weight, results.factors, last_use
+        ctx.weight, ctx.row_factors, ctx.last_use, ctx.fused = weight, results.factors, last_use, fused
         ctx.mark_non_differentiable(results.predictions)
         ctx.set_materialize_grads(False)
         return results.losses, results.predictions
 
     @staticmethod
     def backward(ctx: Any, grad_T: Tensor, _: Any) -> Any:
-        factor = grad_T.gather(0, ctx.row_factors.argmax(0, keepdim=True))  # that of a counted token
-        difference = ((grad_T - factor) * ctx.row_factors).abs_().nansum()
-        torch._assert_async(difference == 0, "The fused loss needs one weight for all counted tokens.")
         grad_x, grad_weight = ctx.grad_x, None
-        if grad_x is not None:
-            grad_x.mul_((factor * ctx.row_factors)[:, None])
+        scale = loss_triton.scale_gradient if ctx.fused else _scale_gradient
+        factor, is_common = scale(grad_T, ctx.row_factors, grad_x)
+        torch._assert_async(is_common, "The fused loss needs one weight for all counted tokens.")
         if ctx.grad_weight is not None:
             buffer = gradient_buffer(ctx.weight).addcmul_(ctx.grad_weight, factor)
             ctx.grad_weight = None
             if ctx.last_use or buffer is not getattr(ctx.weight, "main_grad", None):
                 grad_weight = hand_to_autograd(ctx.weight, buffer)
         ctx.grad_x = None
-        return grad_x, grad_weight, None, None, None, None
+        return grad_x, grad_weight, None, None, None, None, None
