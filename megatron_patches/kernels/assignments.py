@@ -50,11 +50,18 @@ def sort_assignments(experts_TK: Tensor, experts: int, fused: bool = False) -> A
         order_A, offsets, counts_2E, places_A = assignments_triton.sort(experts_TK, experts)
         known = Assignments(order_A, offsets, experts_TK.shape[1], counts_2E, places_A)
     else:
-        keys_A, order_A = experts_TK.flatten().to(key_type(experts)).sort(stable=True)
+        keys_A, order_A = _stable_sort(experts_TK.flatten().to(key_type(experts)))
         offsets = torch.searchsorted(keys_A, indices(experts + 1, keys_A.device, keys_A.dtype))
         known = Assignments(order_A, offsets, experts_TK.shape[1])
     experts_TK.assignments = known  # type: ignore[attr-defined]
     return known
+
+
+def _stable_sort(keys_A: Tensor) -> tuple[Tensor, Tensor]:
+    if not keys_A.is_cpu:
+        return tuple(keys_A.sort(stable=True))  # type: ignore[return-value]
+    order_A = torch.from_numpy(keys_A.numpy().argsort(kind="stable"))  # a radix sort, unlike torch's
+    return keys_A[order_A], order_A
 
 
 def key_type(experts: int) -> torch.dtype:
