@@ -13,7 +13,7 @@ from tests.support.training import train, trained
 SMALL3, SMALL5, SMALL10 = (19.00, 0.952), (19.00, 0.999), (19.00, 1.117)
 MEDIUM, LARGE = (24.81, 2.965), (69.94, 3.170)
 SIZES = {
-    **dict.fromkeys(("small-top3", "ablation-ki", "ablation-kd", "quantile-smoothing"), SMALL3),
+    **dict.fromkeys(("small-top3", "ablation-ki", "ablation-kd", "quantile-smoothing", "muon"), SMALL3),
     "small-top5": SMALL5,
     **dict.fromkeys(("small-top10", "high-lr", "aux-coefficient"), SMALL10),
     **dict.fromkeys(("medium", "continued-pretraining"), MEDIUM),

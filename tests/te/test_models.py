@@ -6,6 +6,7 @@ import pytest
 
 from tests.export import support as export
 from tests.export.conftest import own_module_cache  # noqa: F401
+from tests.model.test_training import CONFIGS as FAMILIES
 from tests.plan.planning import plan
 from tests.support.corpus import MASKING, PADS, random_documents, write_corpus
 from tests.support.training import CP, EP, PP, TP, train, trained
@@ -29,6 +30,10 @@ def rare(*values, id):
         pytest.param(NANO, 2, [TP], id="tp"),
         pytest.param(NANO, 1, ["architecture=qwen3-next", *STOCK_KERNELS], id="qwen3-stock-kernels"),
         pytest.param(LATENT, 1, LATENT_EXPERTS, id="latent"),
+        pytest.param(FAMILIES["deepseek-v3"], 1, [], id="deepseek"),
+        rare(FAMILIES["deepseek-v3"], 2, [TP, "megatron.q_lora_rank=null"], id="deepseek-tp-whole-queries"),
+        rare(FAMILIES["glm-4.5"], 2, [TP], id="glm-tp"),
+        rare(FAMILIES["qwen3-moe"], 2, [EP], id="qwen3-moe-ep"),
         rare(LATENT, 2, [TP, *LATENT_EXPERTS], id="latent-tp"),
         rare(LATENT, 4, [PP, EP], id="latent-pp-ep"),
         rare(NANO, 2, [EP, "balancer=adaptive", "megatron.recompute_granularity=full"], id="adaptive"),
@@ -47,11 +52,13 @@ def test_grouped_experts_with_biases_learn(tmp_path):
 
 
 @pytest.mark.matrix
-def test_latent_attention_with_the_default_fusions(tmp_path):
+@pytest.mark.parametrize("config", [LATENT, FAMILIES["deepseek-v3"]], ids=["stock", "deepseek"])
+def test_latent_attention_with_the_default_fusions(tmp_path, config):
     """The Triton kernels of TE's permutation and of Megatron's rotation, in the interpreter."""
     fusions = ("megatron.moe_permute_fusion=true", "megatron.apply_rope_fusion=true")
     short = ("megatron.seq_length=8", "megatron.micro_batch_size=1", "megatron.global_batch_size=1")
-    assert "GroupedLinear" in compare_with_own_layers(tmp_path, *short, config=LATENT, te_only=fusions)
+    used = compare_with_own_layers(tmp_path, *short, "kernels=megatron", config=config, te_only=fusions)
+    assert "GroupedLinear" in used
 
 
 @pytest.mark.parametrize(
@@ -61,6 +68,7 @@ def test_latent_attention_with_the_default_fusions(tmp_path):
         pytest.param(STOCK, 1, [], id="stock"),
         pytest.param(NANO, 2, [CP], id="qwen-cp"),
         rare(STOCK, 2, [TP, PADS], id="stock-tp"),
+        rare(FAMILIES["deepseek-v3"], 1, [], id="deepseek"),
     ],
 )
 def test_documents_stay_apart(tmp_path, config, ranks, flags):
@@ -105,6 +113,7 @@ SPARSE = (
             id="fused",
         ),
         rare(STOCK, "qk_clip=true bf16=true", "qk_clip", id="qk-clip"),
+        rare(FAMILIES["deepseek-v3"], "qk_clip=true bf16=true", "qk_clip", id="deepseek-qk-clip"),
     ],
 )
 def test_a_machine_without_te_plans_a_job_that_needs_it(tmp_path, config, flags, needs_te):

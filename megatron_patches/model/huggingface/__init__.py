@@ -12,9 +12,10 @@ from typing import Any
 from megatron_patches.config.families import families
 from megatron_patches.errors import UserError
 from megatron_patches.megatron_args import table
-from megatron_patches.model.huggingface.mapping import EMBEDDING, HEAD, OWN_TYPE, Mapping
+from megatron_patches.model.huggingface.mapping import OWN_TYPE, Mapping
 from megatron_patches.model.huggingface.pieces import Piece, Shapes
 from megatron_patches.model.huggingface.saved import NoEquivalentError, Saved, options_of
+from megatron_patches.model.huggingface.tensors import EMBEDDING, HEAD
 
 __all__ = ["Mapping", "Piece", "from_hugging_face", "mappings", "options_of", "to_hugging_face"]
 

@@ -59,7 +59,7 @@ class Qwen3Next(Mapping):
         return super().describe_layers(saved) | {"layer_types": [LINEAR if each else FULL for each in linear]}
 
     def describe_mtp(self, count: int) -> Config:
-        """transformers' drafting reads the first two, and vLLM's and SGLang's the last."""
+        """transformers' drafting reads the first two, and vLLM's the last."""
         return (
             {"num_mtp_layers": 1, "mtp_layer_types": [FULL], "num_nextn_predict_layers": 1} if count else {}
         )
