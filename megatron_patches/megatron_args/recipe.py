@@ -66,6 +66,8 @@ def assemble(config: Config, user: Flags, hardware: Hardware, data: Selection) -
     )
     folder = Path(config.run.dir).absolute()
     flags |= {"save": str(folder / CHECKPOINTS), "data_cache_path": str(folder / DATA_CACHE)}
+    if config.kernels == "fused":
+        flags["gradient_accumulation_fusion"] = True  # without Apex too
     if user.get("fp16"):
         flags["bf16"] = False
     if hardware.transformer_engine and user.get("add_bias_linear") is not False:

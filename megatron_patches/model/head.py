@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_observation import is_observing_tensor
@@ -63,8 +64,10 @@ class FusedLossModel(GPTModel):
             return super().compute_language_model_loss(labels, logits, return_argmax)
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        targets_T = torch.sub(labels.T, 1, out=labels.new_empty(labels.T.shape)).flatten()
+        fused = getattr(self.config, "fused_kernels", False)
         losses, predictions = linear_cross_entropy(
-            logits.flatten(0, 1), weight, labels.T.flatten() - 1, not return_argmax, self.tp_group
+            logits.flatten(0, 1), weight, targets_T, not return_argmax, self.tp_group, fused
         )
         losses = losses.view(logits.shape[:2]).T.contiguous()
         return (losses, predictions.view(logits.shape[:2]) + 1) if return_argmax else losses

@@ -17,6 +17,7 @@ from megatron_patches.model.gated_residual import (
     GatedResidualLayer,
     GatedResidualMTPLayer,
     StreamReader,
+    join_layers,
 )
 from megatron_patches.model.qwen3_next.spec import Qwen3NextSpecs
 from megatron_patches.model.spec import FamilyModel
@@ -28,6 +29,7 @@ class GatedResidualModel(FamilyModel):
     def add_modules(self) -> None:
         if self.mtp_process and not self.post_process:
             raise UserError("qwen3.8-next needs its MTP module on the last pipeline stage, beside the loss.")
+        join_layers(self.decoder.layers, self.config)
         if self.post_process:
             self.final_read = StreamReader(self.config)
 
