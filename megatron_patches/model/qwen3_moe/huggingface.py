@@ -15,6 +15,8 @@ class Qwen3MoE(Mapping):
 
     def read_attention(self, keys: Keys) -> Config:
         keys.require("attention_bias", False)  # it is also the output's, which Megatron ties to the MLP's
+        keys.require("qkv_bias", False)  # Qwen3-Coder has this and the next
+        keys.require("use_qk_norm", True)
         keys.require("use_sliding_window", False)
         keys.ignore("sliding_window", "max_window_layers")
         keys.require("layer_types", ["full_attention"] * self.flags["num_layers"])
