@@ -7,6 +7,7 @@ and tests/plan/test_budget.py with a trace.
 from dataclasses import dataclass
 
 from megatron_patches.kernels.loss import chunk_rows
+from megatron_patches.megatron_args import table
 from megatron_patches.megatron_args.flags import Flags
 from megatron_patches.megatron_args.parallel import parallel_sizes
 from megatron_patches.megatron_args.param_memory import element_bytes
@@ -174,7 +175,14 @@ class Activations:
         width = 0 if "shared_experts" in skipped else shape.moe_shared_expert_intermediate_size or 0
         is_ours = not stock and self.parallel.tp == 1
         shared = expert * width if is_ours else MLP * width + (shape.hidden_size if width else 0)
-        return float(routed + shared + (STOCK_ROUTER * shape.num_moe_experts if stock else 0))
+        return float(
+            routed + shared + STOCK_ROUTER * shape.num_moe_experts * (stock or self._router_is_dense())
+        )
+
+    def _router_is_dense(self) -> bool:
+        """Whether our router leaves the scoring to Megatron's, as it does for a loss or a histogram."""
+        kinds = self.flags.get("moe_router_load_balancing_type") or "none"
+        return kinds not in ("none", ["none"]) or bool(table.switched_on(self.flags, stock="router"))
 
 
 def _fused(counts: tuple[int, int], recompute: bool) -> int:

@@ -148,14 +148,14 @@ def check_ties_and_nans(**kind):
         assert weights[3].isnan().all()  # so that the loss shows it
 
 
-def check_loss(tokens, vocabulary, hidden, **kind):
+def check_loss(tokens, vocabulary, hidden, fused=False, **kind):
     torch.manual_seed(0)
     inputs = [leaf(tokens, hidden, **kind), leaf(vocabulary, hidden, scale=hidden**-0.5, **kind)]
     targets = torch.randint(vocabulary, (tokens,), device=kind["device"])
     targets[0], targets[1], targets[2] = -1, 0, vocabulary - 1
     upstream = torch.where(targets >= 0, 0.37, 5.0)  # what reaches a left-out token must not matter
     compare(
-        lambda *both: linear_cross_entropy(*both, targets)[0],
+        lambda *both: linear_cross_entropy(*both, targets, fused=fused)[0],
         lambda x, weight: F.cross_entropy(x @ weight.T, targets, ignore_index=-1, reduction="none"),
         *(inputs, [1], kind["dtype"], upstream),
     )

@@ -11,7 +11,7 @@ from megatron_patches.kernels.delta_inputs_triton import DeltaInputs, Heads
 from megatron_patches.kernels.gated_norm_triton import GatedNorm, NormOptions, ProjectedNorm
 from megatron_patches.kernels.gated_residual_triton import TritonRead, TritonWrite
 from tests.kernels import fused_moe_cases
-from tests.kernels.cases import close, leaf
+from tests.kernels.cases import check_loss, close, leaf
 
 EPS = 1e-3  # large enough to show
 
@@ -221,6 +221,7 @@ CHECKS = {
     "write and read, fp32 streams": (check_write_and_read, (5, 24, True)),
     "projected norm": (check_projected_norm, ((37, 3, 5, 24), 16, True)),
     "projected gate": (check_projected_norm, ((5, 2, 2, 40), 24, False)),
+    "loss": (check_loss, (5, 100, 1032, True)),
     "loss, unusual factors": (check_loss_factors, ()),
     "gated norm, sigmoid": (check_gated_norm, ((37, 3, 5, 24), "sigmoid", True)),
     "gated norm, SiLU": (check_gated_norm, ((5, 2, 3, 128), "silu", False)),
@@ -246,6 +247,7 @@ FULL_SIZE = {
     "write and read, twice Large, fp32 streams": (check_write_and_read, (100, 4096, True)),
     "projected norm, Small": (check_projected_norm, ((600, 2, 32, 128), 1024, True)),
     "projected gate, Small": (check_projected_norm, ((600, 2, 2, 2048), 1024, False)),
+    "loss, Small": (check_loss, (1100, 248_320, 1024, True)),
     "gated norm": (check_gated_norm, ((600, 2, 32, 128), "sigmoid", True)),
     "attention's gate": (check_gated_norm, ((600, 2, 2, 2048), "sigmoid", None)),
     "norm": (check_gated_norm, ((1200, 1, 1, 4096), None, True)),

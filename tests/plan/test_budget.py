@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.budget.__main__ import BASELINE, total
 from benchmarks.budget.tally import Tally
 from tests.support.ranks import on_ranks
 
@@ -49,3 +50,13 @@ def test_the_estimate_agrees_with_the_trace(kernels):
     saved = sum(traced["parts"].get(part, {}).get("saved", 0) for part in layers)
     assert on_ranks(estimate, overrides).ok().results[0] == pytest.approx(saved, rel=0.03)
     assert traced["breaks"] == {}
+
+
+@pytest.mark.matrix
+def test_small_keeps_to_its_budget():
+    command = [sys.executable, "-m", "benchmarks.budget", "--json", "kernels=fused"]
+    now = total(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
+    released = total(json.loads(BASELINE.read_text()))
+    assert now["launches"] <= released["launches"] / 3
+    assert now["saved"] <= released["saved"] / 2
+    assert now["waits"] and not now["idle"]
