@@ -25,7 +25,7 @@ def check_optimizer_can_load(checkpoint: Path, args: Namespace) -> None:
     if has_other_groups or not args.override_opt_param_scheduler:
         settings += table.names(optimizer="rate")
     settings = [name for name in settings if not table.entry(name).is_idle(vars(args))]
-    if changes := _changes(saved, args, settings):
+    if changes := _changes(saved, args, ["optimizer"]) or _changes(saved, args, settings):
         raise refusal(checkpoint, f"it holds other settings ({', '.join(changes)})", flat=False)
 
 

@@ -73,9 +73,10 @@ def orthogonalised(matrix, flags):
 def heads_of(kind, flags):
     """Each head's projection and height, in the order of the rows."""
     if kind == "qkv":
-        queries = flags["num_attention_heads"] // flags["num_query_groups"]
+        groups = flags["num_query_groups" if flags["group_query_attention"] else "num_attention_heads"]
+        queries = flags["num_attention_heads"] // groups
         group = ["q"] * queries + ["gate"] * queries * flags["attention_output_gate"] + ["k", "v"]
-        return [(part, flags["kv_channels"]) for part in group * flags["num_query_groups"]]
+        return [(part, flags["kv_channels"]) for part in group * groups]
     if kind == "delta net input":
         keys, values = (
             [flags[f"linear_{x}_head_dim"]] * flags[f"linear_num_{x}_heads"] for x in ("key", "value")
