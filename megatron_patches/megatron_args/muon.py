@@ -75,8 +75,8 @@ def refuse_unsupported(given: dict[str, Any]) -> None:
             raise UserError(
                 f"megatron.{name}={value} does not work with Muon: it {reason}. Set megatron.{name}=null."
             )
-    if name := given.get("muon_coefficient_type"):
+    if coefficients := given.get("muon_coefficient_type"):
         from emerging_optimizers.orthogonalized_optimizers.muon_utils import NSCoeffT
 
         known = [known for known in get_args(NSCoeffT) if known != "custom"]  # no flag carries its numbers
-        choose(name, known, "megatron.muon_coefficient_type")
+        choose(coefficients, known, "megatron.muon_coefficient_type")
