@@ -46,11 +46,14 @@ class Histograms(Collector):
             torch._foreach_zero_([router.qb_histogram for router in self.routers.values()])
 
     def end_attempt(self, table: Tensor) -> None:
-        histogram_REB = self.read(table)
+        histogram_REB = self._view(table)
         for row, router in self.routers.items() if self.contributes else ():
             histogram_REB[row].copy_(router.qb_histogram)
 
     def read(self, table: Tensor, bias_RE: Tensor) -> Tensor:
+        return self._view(table)
+
+    def _view(self, table: Tensor) -> Tensor:
         """View the table as int32 bins. They travel two to an int64; sums below 2**31 never carry over."""
         return table.view(torch.int32).view(len(table), self.experts, -1)
 

@@ -86,7 +86,8 @@ class ProbePass:
         about to prevent, would otherwise change the input of the layers after it.
         """
         self._hooks.close()
-        is_replay, found = bool(self._routes), {row: [] for row in self.counters}
+        is_replay = bool(self._routes)
+        found: dict[int, list[Tensor]] = {row: [] for row in self.counters}
         config = get_model_config(self.chunks[0])
         with contextlib.ExitStack() as stack:
             for row, counter in self.counters.items():
