@@ -185,7 +185,9 @@ def assert_same_training(folder, *overrides, tolerance=2e-4, ranks=1, **options)
             assert np.linalg.norm(mine - reference) <= tolerance * np.linalg.norm(reference) + 1e-7, name
     ran = set().union(*(result["kernels"] for result in fused))
     assert {
+        "_sort",
         "_combine_backward",
+        "_scale_gradient",
         "_gated_norm_backward",
         "_delta_inputs_backward",
         "_attention_inputs_backward",
@@ -215,7 +217,8 @@ LAYOUTS = {
     "a repeated MTP layer": (1, flags("mtp_num_layers=2", "mtp_use_repeated_layer")),
     "qwen3-next": (1, ["architecture=qwen3-next"]),
     "other RoPE": (1, flags("rotary_interleaved", "layernorm_zero_centered_gamma=false")),
-    **{name: (1, [f"balancer={name}"]) for name in ("sign", "quantile", "aux_loss", "adaptive")},
+    **{name: (1, [f"balancer={name}"]) for name in ("sign", "quantile", "aux_loss")},
+    "adaptive": (1, ["balancer=adaptive", "balancer.calibration=1"]),  # a pass takes the interpreter seconds
 }
 
 
