@@ -76,7 +76,7 @@ def long_runs(results: Results) -> str:
     if not (losses := results.loss_over(LONG, OURS)):
         return ""
     is_complete = len(results.pairs(LONG, OURS, BASELINE)) >= FEWEST_SEEDS
-    looks, time = (np.mean(results.values(LONG, OURS, name)) for name in ("looks", "look_time"))
+    looks, time = (float(np.mean(results.values(LONG, OURS, name))) for name in ("looks", "look_time"))
     over_time = [["Step", *map(str, losses)], [f"Loss over {BASELINE}", *map(_signed, losses.values())]]
     last = losses[max(losses)]
     costs = [
