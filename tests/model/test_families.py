@@ -122,7 +122,8 @@ def compare(folder, name, **settings):
     return classes
 
 
-RARE = [name for name in MODELS if name == "qwen3" or any(word in name for word in ("top-1", "QK", "second"))]
+QUICK = ("deepseek", "deepseek, no query", "glm air", "qwen3, YaRN")
+RARE = [name for name in MODELS if name != QUICK[0] and not name.startswith(QUICK[1:])]
 FAST = {"IndexRouter", "IndexMoELayer", "StackedExperts"}
 
 

@@ -46,7 +46,7 @@ PUBLIC = {
     ),
     "qwen3-next-80b-a3b": (128, 80, {"model_type": "qwen3_next", "rope_theta": 1e7}),
 }
-QUICK = ("deepseek-v3", "glm-4.5-air", "qwen3-30b-a3b")
+QUICK = ("deepseek-v3",)
 
 
 def public_config(name):

@@ -25,7 +25,7 @@ SELECTIVE = ("megatron.recompute_granularity=selective", "megatron.recompute_mod
 #: The ranks, the settings, and the architectures that `make test` covers.
 LAYOUTS = {
     "tp": (2, [TP], "deepseek-v3"),
-    "pp": (2, [PP], "glm-4.5"),
+    "pp": (2, [PP], ""),
     "pp-ep": (4, [PP, EP], ""),
     "cp": (2, [CP], ""),
     "tp-sliced-experts": (2, [TP, "megatron.expert_tensor_parallel_size=2"], ""),

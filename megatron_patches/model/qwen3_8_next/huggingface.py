@@ -3,7 +3,7 @@
 from megatron_patches.config.families import families
 from megatron_patches.model.huggingface.keys import Keys
 from megatron_patches.model.huggingface.mapping import Config
-from megatron_patches.model.huggingface.pieces import Pieces, joined, same, under
+from megatron_patches.model.huggingface.pieces import Pieces, Shapes, joined, same, under
 from megatron_patches.model.huggingface.routing import Routing
 from megatron_patches.model.huggingface.saved import Saved
 from megatron_patches.model.qwen3_next.huggingface import Qwen3Next
@@ -66,7 +66,9 @@ class Qwen38Next(Qwen3Next):
             yield self.fused("in_proj", f"in_proj_{theirs}", ours, (self.hidden,))
 
     def around_mtp_layer(self) -> Pieces:
-        halves = dict.fromkeys(("fc_embedding.weight", "fc_hidden.weight"), (self.hidden, self.hidden))
+        halves: Shapes = dict.fromkeys(
+            ("fc_embedding.weight", "fc_hidden.weight"), (self.hidden, self.hidden)
+        )
         yield same("hnorm.weight", "pre_fc_norm_hidden.weight", self.streams * self.hidden)
         yield joined("eh_proj.weight", halves, axis=1)
         yield from under("final_layernorm.", "hyper_connection_mixer.", self.reader())
