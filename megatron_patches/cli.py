@@ -184,7 +184,7 @@ def inspect(
 
 @app.command()
 def export(
-    run: Annotated[Path, Argument(help="A run folder with a checkpoint. Nothing in it changes.")],
+    run: Annotated[Path, Argument(help="A run folder, or one from `idbal import`. Nothing in it changes.")],
     out: Annotated[Path, Option(help="The folder to create.")],
     step: Annotated[int | None, Option(help="The checkpoint's step.  [default: the last whole one]")] = None,
     dtype: Annotated[
@@ -192,9 +192,12 @@ def export(
     ] = None,
     max_shard_size: Annotated[str, Option(help="The size of a file of weights.")] = "5GB",
     tokenizer: Annotated[
-        str | None, Option(help="For a run on a plain Megatron data set: the data's tokenizer.")
+        str | None, Option(help="For a run without one; or the same one with a chat template or more tokens.")
     ] = None,
     eod_token: Annotated[str | None, Option(help="The token of --tokenizer that ends a document.")] = None,
+    own_code: Annotated[
+        bool, Option("--own-code", help="Write our classes even where transformers' own would do.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face model. Needs no GPU, and memory for one shard."""
     from megatron_patches.export import export_run
@@ -211,10 +214,36 @@ def export(
             max_shard_size=max_shard_size,
             tokenizer=tokenizer,
             eod_token=eod_token,
+            own_code=own_code,
             progress=progress,
         )
     print(*lines, sep="\n")
-    print(f"Load it with AutoModelForCausalLM.from_pretrained({str(out)!r}, trust_remote_code=True)")
+
+
+@app.command("import")
+def import_(
+    model: Annotated[str, Argument(help="A Hugging Face model: a folder, or a name on the Hub.")],
+    out: Annotated[Path, Option(help="The folder to create; extend its model.yaml.")],
+    revision: Annotated[str | None, Option(help="For a name on the Hub: a branch, tag or commit.")] = None,
+    tokenizer: Annotated[str | None, Option(help="As for prepare.  [default: the model's own]")] = None,
+    eod_token: Annotated[str | None, Option(help="The token that ends a document.")] = None,
+    without_mtp: Annotated[bool, Option("--without-mtp", help="Leave the MTP modules out.")] = False,
+) -> None:
+    """Turn a Hugging Face model into a checkpoint to train on from. Needs no GPU, and little memory."""
+    from megatron_patches.importer import import_model
+    from megatron_patches.progress import byte_progress
+
+    with byte_progress("Importing") as progress:
+        lines = import_model(
+            model,
+            out,
+            revision=revision,
+            tokenizer=tokenizer,
+            eod_token=eod_token,
+            without_mtp=without_mtp,
+            progress=progress,
+        )
+    print(*lines, sep="\n")
 
 
 @app.command()

@@ -46,7 +46,7 @@ RUN = Format("run folder", "run.json", 1)
 #: In a run folder: the resolved config of its last job.
 CONFIG_FILE = "config.yaml"
 IMPORTED = Format(
-    "folder from `idbal import`", "import.json", 1, ("id", "config", "architecture", "tokenizer")
+    "folder from `idbal import`", "import.json", 1, ("id", "architecture", "config", "dtype", "tokenizer")
 )
 STUDY = Format("study", "study.json", 1, ("settings",))
 #: In a run folder of the study.

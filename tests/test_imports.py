@@ -21,7 +21,7 @@ LAYERS = """
     export
     hooks optimizer
     train
-    plan inspection study demo
+    plan importer inspection study demo
     check
     cli
 """

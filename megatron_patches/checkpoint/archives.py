@@ -30,7 +30,7 @@ def first_changed(file: Path, archives: Iterable[Span]) -> Span | None:
     with file.open("rb", buffering=0) as stream:
         for span in archives:
             try:
-                with zipfile.ZipFile(_Window(stream.fileno(), span)) as archive:
+                with zipfile.ZipFile(Window(stream.fileno(), span)) as archive:
                     if not archive.infolist() or archive.infolist()[0].header_offset:
                         return span
                     for entry in filter(_has_crc, archive.infolist()):
@@ -57,6 +57,12 @@ def digest(file: Path) -> str:
     return hashed.hexdigest()
 
 
+def data_offset(descriptor: int, archive: int, entry: zipfile.ZipInfo) -> int:
+    """Where an entry's bytes start in the file, given where its archive does."""
+    header = archive + entry.header_offset
+    return int(header + _HEADER.size + sum(_HEADER.unpack(os.pread(descriptor, _HEADER.size, header))))
+
+
 def _has_crc(entry: zipfile.ZipInfo) -> bool:
     """`torch.serialization.set_crc32_options(False)` leaves the field at zero."""
     return entry.CRC != 0
@@ -67,12 +73,11 @@ def _tensors(descriptor: int, end: int) -> Iterator[Span]:
     while (start := _start_of_archive(descriptor, end)) is not None:
         if end - start > _SMALL:
             try:
-                entries = zipfile.ZipFile(_Window(descriptor, (start, end))).infolist()
+                entries = zipfile.ZipFile(Window(descriptor, (start, end))).infolist()
                 for entry in (entry for entry in entries if entry.file_size > _SMALL and _has_crc(entry)):
-                    if not start <= (header := start + entry.header_offset) < end:
+                    if not start <= start + entry.header_offset < end:
                         return
-                    lengths = _HEADER.unpack(os.pread(descriptor, _HEADER.size, header))
-                    data = header + _HEADER.size + sum(lengths)
+                    data = data_offset(descriptor, start, entry)
                     yield data, data + entry.file_size
             except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
                 return  # all the rest is hashed
@@ -91,8 +96,8 @@ def _start_of_archive(descriptor: int, end: int) -> int | None:
     return int(end - length) if signature == b"PK\x05\x06" and length <= end else None
 
 
-class _Window:
-    """A span of an open file, as the file that `zipfile` reads."""
+class Window:
+    """A span of an open file, as the file that `zipfile` or `torch.load` reads."""
 
     def __init__(self, descriptor: int, span: Span) -> None:
         self._descriptor, self._start, self._size, self._position = descriptor, span[0], span[1] - span[0], 0

@@ -15,6 +15,8 @@ from megatron_patches.runs.folder import CHECKPOINTS
 
 # Megatron keeps two pointers to the latest checkpoint, and writes neither atomically.
 TRACKER, LATEST_STATE = "latest_checkpointed_iteration.txt", "latest_train_state.pt"
+#: Megatron's name for a checkpoint that has only weights, and no step.
+RELEASE = "release"
 _READ_ATTEMPTS = 3
 
 
@@ -84,14 +86,14 @@ def pointed_at(root: Path, step: int | None = None) -> Path | None:
     """The checkpoint that Megatron loads from `root`: that of `step`, or the one that a pointer names."""
     if (root / LATEST_STATE).exists():
         state = _latest_state(root / LATEST_STATE)
-        latest = root / "release" if state.get("release") else at_step(root, int(state["step"]))
+        latest = root / RELEASE if state.get("release") else at_step(root, int(state["step"]))
     elif (root / TRACKER).exists():
-        latest = announced(root) or root / "release"
-        if latest.name == "release" and (root / TRACKER).read_bytes().strip() != b"release":
+        latest = announced(root) or root / RELEASE
+        if latest.name == RELEASE and (root / TRACKER).read_bytes().strip() != RELEASE.encode():
             raise checksums.Damaged(f"{root / TRACKER} is damaged. Write a checkpoint's step into it.")
     else:
         return None
-    return at_step(root, step) if step and latest.name != "release" else latest
+    return at_step(root, step) if step and latest.name != RELEASE else latest
 
 
 def _latest_state(file: Path) -> dict[str, Any]:

@@ -87,6 +87,16 @@ def require_room(
     say(problem)
 
 
+def require_free_space(folder: Path, size: int, what: str) -> None:
+    disk = shutil.disk_usage(folder)
+    if disk.total and size > disk.free:
+        raise UserError(f"{what} needs {in_units(size)}, and its disk has {in_units(disk.free)} free.")
+
+
+def in_units(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 10**9 else f"{size / 1e6:,.1f} MB"
+
+
 def require_file_size(size: int) -> None:
     """Refuse a limit on the size of files (`ulimit -f`) that is below `size`."""
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]

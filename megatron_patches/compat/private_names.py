@@ -14,6 +14,7 @@ USED = {
     "torch._C": ("_current_graph_task_id", "_distributed_c10d"),
     "torch._C._distributed_c10d": ("_dump_nccl_trace_json",),
     "sys": ("_current_frames",),
+    "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.testing": ("_internal",),
     "torch.utils": ("_python_dispatch",),
     "torch.utils._python_dispatch": ("_disable_current_modes",),
@@ -57,6 +58,7 @@ OVERRIDDEN = {
 
 #: Attributes of instances that we set, or read with a default, and that their owner must go on reading.
 ATTRIBUTES = {
+    "transformers:PreTrainedModel": ("_keys_to_ignore_on_load_unexpected",),
     f"{_LAYERS}.attention:SelfAttention": ("_yarn_concentration_factor",),
     f"{_CORE}.datasets.gpt_dataset:GPTDataset": (
         "_pad_token_id",

@@ -38,18 +38,18 @@ def require_fit(prefixes: list[str], vocab_size: int) -> None:
             )
 
 
-def common_tokenizer(prefixes: list[str]) -> str | None:
-    """The hash of the tokenizer of those data sets that lie in prepared folders. Two are refused."""
-    folders = {}
-    for prefix in prefixes:
-        if manifest := _manifest(prefix):
-            folders[manifest["tokenizer"]["sha256"], manifest["tokenizer"]["eod_id"]] = Path(prefix).parent
-    if len(folders) > 1:
-        first, second, *_ = folders.values()
+def common_tokenizer(prefixes: list[str]) -> tuple[Path, dict[str, Any]] | None:
+    """A folder and the record of the tokenizer that the prepared data sets share. Two are refused."""
+    found = {}
+    for folder in filter(None, map(_prepared_folder, prefixes)):
+        record = PREPARED.read(folder)["tokenizer"]
+        found[record["sha256"], record["eod_id"]] = folder, record
+    if len(found) > 1:
+        (first, _), (second, _), *_ = found.values()
         raise UserError(
             f"{second} and {first} have different tokenizers. Prepare one with --tokenizer {first}."
         )
-    return next((digest[:16] for digest, _ in folders), None)
+    return next(iter(found.values()), None)
 
 
 def fingerprints(prefixes: list[str]) -> dict[str, str]:
@@ -59,7 +59,8 @@ def fingerprints(prefixes: list[str]) -> dict[str, str]:
 
 
 def _checked_fingerprint(prefix: str) -> str:
-    found, manifest, tokens = fingerprint(prefix), _manifest(prefix), Path(f"{prefix}.bin")
+    found, folder, tokens = fingerprint(prefix), _prepared_folder(prefix), Path(f"{prefix}.bin")
+    manifest = PREPARED.read(folder) if folder else {}
     is_changed = manifest.get("fingerprint", found) != found
     if manifest and "fingerprint" not in manifest and tokens.stat().st_size <= BLOCKS * BLOCK_BYTES:
         is_changed = hashlib.sha256(tokens.read_bytes()).hexdigest() != manifest["sha256"]
@@ -71,9 +72,9 @@ def _checked_fingerprint(prefix: str) -> str:
     return found
 
 
-def _manifest(prefix: str) -> dict[str, Any]:
-    """That of the prepared folder in which the data set lies, also behind a link; or else nothing."""
+def _prepared_folder(prefix: str) -> Path | None:
+    """The one in which the data set lies, also behind a link."""
     for index in (Path(f"{prefix}.idx"), Path(f"{prefix}.idx").resolve()):
         if index.stem == PREFIX and index.with_name(PREPARED.file).is_file():
-            return PREPARED.read(index.parent)
-    return {}
+            return index.parent
+    return None

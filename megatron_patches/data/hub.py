@@ -7,7 +7,7 @@ from megatron_patches.errors import UserError
 
 def may_be_a_name(source: str) -> bool:
     """A Hugging Face name has at most two parts."""
-    return not source.startswith(("/", ".", "~")) and source.count("/") <= 1
+    return not source.startswith(("/", ".", "~")) and source.count("/") <= 1 and not source.endswith("/")
 
 
 def download(name: str, patterns: list[str], what: str, revision: str | None = None) -> Path:

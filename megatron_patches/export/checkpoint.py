@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-import yaml
 from torch import Tensor
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from megatron_patches.checkpoint import chunks, resharding
 from megatron_patches.checkpoint.index import read_index
 from megatron_patches.errors import UserError
 
-_BACKBONE = ("embedding.", "decoder.", "final_read.", "output_layer.")
+_MODEL = ("embedding.", "decoder.", "final_read.", "output_layer.", "mtp.")
 #: Only training reads these.
 _STATE = ("router.qb_bin_bounds", "_extra_state")
 #: Where all layers are alike, Megatron saves them as one tensor, without a number in the key.
@@ -27,15 +27,14 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.path = path
         #: Megatron's config of the model that it saved.
-        self.model: dict[str, Any] = yaml.safe_load((path / "run_config.yaml").read_bytes())["model"]
-        self._reader = dcp.FileSystemReader(path)
-        metadata = read_index(path)
-        self._reader.set_up_storage_reader(metadata, is_coordinator=True)
-        self._entries: dict[str, Any] = metadata.state_dict_metadata
-        #: The backbone's tensors by name: the key that holds each, and its place in a stack.
+        self.model: dict[str, Any] = resharding.saved_config(path)["model"]
+        index = read_index(path)
+        self._entries: dict[str, Any] = index.state_dict_metadata
+        self._places = index.storage_data
+        #: The model's tensors by name: the key that holds each, and its place in a stack.
         self.tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
         for key, entry in self._entries.items():
-            if not (key.startswith(_BACKBONE) and hasattr(entry, "size")) or key.endswith(_STATE):
+            if not (key.startswith(_MODEL) and hasattr(entry, "size")) or key.endswith(_STATE):
                 continue
             if stacked := _STACKED.match(key):
                 self.tensors |= {
@@ -50,29 +49,29 @@ class Checkpoint:
         key, place = self.tensors[name]
         return tuple(self._entries[key].size[len(place) :])
 
-    def read(self, name: str, dtype: torch.dtype) -> Tensor:
-        """Read a tensor, with memory for the result and for one chunk."""
+    def read(self, name: str, dtype: torch.dtype | None = None, expert: int | None = None) -> Tensor:
+        """Read a tensor, or one expert's part of it, with memory for the result alone."""
         key, place = self.tensors[name]
-        shape = self.shape(name)
-        target = torch.empty((1,) * len(place) + shape, dtype=dtype)
-        part = dcp.ChunkStorageMetadata(torch.Size(place + (0,) * len(shape)), target.shape)
-        items = create_read_items_for_chunk_list(key, self._entries[key], [part])
-        try:
-            self._reader.read_data(dcp.LoadPlan(items), _Into(target)).wait()
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # unpickling damaged bytes can raise nearly anything
-            reason = str(error).partition("\n")[0]
-            raise UserError(f"Cannot read {name} from {self.path}: {reason}") from None
+        entry, place = self._entries[key], place if expert is None else (*place, expert)
+        shape = tuple(entry.size[len(place) :])
+        target = torch.empty((1,) * len(place) + shape, dtype=dtype or entry.properties.dtype)
+        whole = dcp.ChunkStorageMetadata(torch.Size(place + (0,) * len(shape)), target.shape)
+        axis = len(place) - 1  # torch's search would take time in the square of the number of experts
+        near = [c for c in entry.chunks if not place or 0 <= place[-1] - c.offsets[axis] < c.sizes[axis]]
+        items = create_read_items_for_chunk_list(
+            key, dcp.TensorStorageMetadata(entry.properties, entry.size, near), [whole]
+        )
+        if sum(item.lengths.numel() for item in items) != target.numel():
+            raise UserError(f"Cannot read {name} from {self.path}: its chunks do not cover it.")
+        for item in items:
+            stored, ends = self._places[item.storage_index], zip(item.dest_offsets, item.lengths, strict=True)
+            part = target[tuple(slice(at, at + length) for at, length in ends)]
+            archive = stored.offset, stored.offset + stored.length
+            try:
+                chunks.read_into(part, self.path / stored.relative_path, archive, item.storage_offsets)
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # unpickling damaged bytes can raise nearly anything
+                reason = str(error).partition("\n")[0]
+                raise UserError(f"Cannot read {name} from {self.path}: {reason}") from None
         return target.view(shape)
-
-
-class _Into(dcp.DefaultLoadPlanner):
-    """A planner that reads into given tensors. `dcp.load` rereads the index, and takes only whole ones."""
-
-    def __init__(self, target: Tensor) -> None:
-        super().__init__()
-        self.target = target
-
-    def lookup_tensor(self, index: Any) -> Tensor:
-        return self.target

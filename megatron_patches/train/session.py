@@ -25,7 +25,7 @@ from megatron_patches.megatron_args import async_save, batches, optimizer_state,
 from megatron_patches.megatron_args.identity import public_arguments
 from megatron_patches.megatron_args.recipe import DATA_CACHE
 from megatron_patches.runs.folder import CHECKPOINTS
-from megatron_patches.train import identity, splits, start
+from megatron_patches.train import identity, provenance, splits, start
 from megatron_patches.train.datasets import Datasets
 from megatron_patches.train.forward import forward_step
 from megatron_patches.train.job import Job
@@ -138,9 +138,7 @@ class Session(Callback):
 
         if not (self.path / DATA_CACHE / self.datasets.cache_key).exists():  # it is for other data
             shutil.rmtree(self.path / DATA_CACHE, ignore_errors=True)
-        if job.data.tokenizer_file:
-            shutil.copyfile(job.data.tokenizer_file, self.path / job.data.tokenizer_file.name)
-            folder.info["tokenizer"] = job.data.tokenizer
+        provenance.record(job, folder.info)
         self.output.log_to(self.path / "logs" / f"rank{job.args.rank}.log")
         if job.config.wandb.project:
             self.wandb_run = open_wandb(folder, public_arguments(job.args), self.progress.say)

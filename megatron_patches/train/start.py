@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_patches.checkpoint import find, repair, verify
+from megatron_patches.checkpoint import find, imported, repair, verify
 from megatron_patches.config import Config
 from megatron_patches.config.reader import START_FLAGS
-from megatron_patches.data import checks
+from megatron_patches.data import checks, recorded
+from megatron_patches.data.tokenizer import load_recorded
 from megatron_patches.errors import UserError
-from megatron_patches.formats import RUN
 from megatron_patches.hooks.checkpoints import is_in_run_folder, not_whole
 from megatron_patches.megatron_args import batches, saved_layout
 from megatron_patches.megatron_args.flags import Flags, with_defaults
-from megatron_patches.model.fast_path import PARTS, stock_parts
+from megatron_patches.model.fast_path import stock_parts_of_job
 from megatron_patches.runs.folder import CHECKPOINTS
 
 #: In the order in which Megatron tries them.
@@ -40,10 +40,14 @@ def check_start(config: Config, flags: Flags, prefixes: list[str]) -> None:
     name, source = start
     if reason := verify.quick_damage(source, is_in_run_folder(source)):
         raise not_whole(source, reason)
-    if is_in_run_folder(source):
-        _check_tokenizer(source.parent.parent, checks.common_tokenizer(prefixes))
+    _check_tokenizer(source.parent.parent, prefixes)
     counts_anew = any(flags.get(flag) for flag in ("finetune", "skip_train", "override_ckpt_iteration"))
-    if name == "load" and not counts_anew and source.name != "release" and find.step_of(source) >= last_step:
+    if (
+        name == "load"
+        and not counts_anew
+        and source.name != find.RELEASE
+        and find.step_of(source) >= last_step
+    ):
         raise UserError(
             f"megatron.load is at step {find.step_of(source)}, and this run ends at step {last_step}. Raise "
             "megatron.train_iters, or use megatron.pretrained_checkpoint to count from 0."
@@ -58,7 +62,7 @@ def continued_checkpoint(config: Config, flags: Flags) -> Path | None:
         return own
     name, source = _source(flags) or (None, None)
     is_fresh = flags.get("finetune") or flags.get("no_load_optim")
-    return source if source and name == "load" and not is_fresh and source.name != "release" else None
+    return source if source and name == "load" and not is_fresh and source.name != find.RELEASE else None
 
 
 def first_checkpoint(config: Config, flags: Flags) -> Path | None:
@@ -72,15 +76,19 @@ def check_layout_can_load(checkpoint: Path, config: Config, flags: Flags) -> Non
     values = vars(with_defaults(flags))
     for name in {"bf16", "transformer_impl"} - config.megatron.keys():
         del values[name]  # the machine that trains decides it
-    parts = list(PARTS if config.kernels == "megatron" else stock_parts(values))
-    saved_layout.check_layout_can_load(
-        checkpoint, values, None if config.architecture == "megatron" else parts
-    )
+    saved_layout.check_layout_can_load(checkpoint, values, stock_parts_of_job(config, values, checkpoint))
 
 
-def origin(flags: Mapping[str, Any]) -> str | None:
-    """Where the run's first job starts, as the user wrote it: the source may be gone when the run resumes."""
-    sources = [f"{name}={Path(flags[name])}" for name in _SOURCES if flags.get(name)]
+def origin(flags: Mapping[str, Any], run: str | None = None) -> str | None:
+    """Where the run's first job starts, as the user wrote it: the source may be gone when the run resumes.
+
+    An imported model goes by its content, so its folder may move.
+    """
+    sources = [
+        f"{name}={imported.name_of(flags[name], run) or Path(flags[name])}"
+        for name in _SOURCES
+        if flags.get(name)
+    ]
     options = [f"{name}={flags[name]}" for name in START_FLAGS if name not in _SOURCES and flags.get(name)]
     if options and not sources:
         raise UserError(
@@ -103,10 +111,13 @@ def _source(flags: Flags) -> tuple[str, Path] | None:
     return None
 
 
-def _check_tokenizer(run: Path, tokenizer: str | None) -> None:
-    theirs = RUN.read(run)["settings"].get("tokenizer")
-    if theirs and tokenizer and theirs != tokenizer:
+def _check_tokenizer(folder: Path, prefixes: list[str]) -> None:
+    """Refuse prepared data whose ids mean something else to the model in a run or an imported folder."""
+    theirs, data = recorded.record_in(folder), checks.common_tokenizer(prefixes)
+    if not (theirs and data) or theirs["sha256"] == data[1]["sha256"]:
+        return
+    if not recorded.gives_same_ids(load_recorded(folder, theirs), load_recorded(*data)):
         raise UserError(
-            f"The data's tokenizer does not fit the model in {run}, which was trained with "
-            f"another. Prepare the data with --tokenizer {run}."
+            f"The data's tokenizer does not fit the model in {folder}, which was trained with "
+            f"another. Prepare the data with --tokenizer {folder}."
         )

@@ -142,7 +142,7 @@ def test_continued_pretraining_with_another_balancer_or_other_gains(shared, tmp_
         "id": oracles.replay_id(run.counts, bias, 6e-6, 6e-6),
         "sign": oracles.replay_sign(run.counts, bias),
         "frozen": [bias, bias],
-        "aux_loss": 0,
+        "aux_loss": [bias, bias],
     }
     assert run.steps.tolist() == [1, 2]
     np.testing.assert_allclose(run.bias, expected[balancer], atol=1e-8)

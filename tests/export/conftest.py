@@ -14,7 +14,7 @@ def own_module_cache(tmp_path_factory):
     """transformers copies an export's code into the user's cache."""
     from transformers import dynamic_module_utils
 
-    folder = str(tmp_path_factory.mktemp("modules"))
+    folder = str(tmp_path_factory.getbasetemp() / "modules")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_MODULES_CACHE", folder)
         patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", folder)

@@ -14,7 +14,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 import yaml
 
-from megatron_patches import export
 from megatron_patches.checkpoint import checksums
 from megatron_patches.errors import UserError
 from megatron_patches.export import export_run
@@ -59,13 +58,14 @@ def test_the_command_needs_no_transformers_and_changes_nothing(seed, tmp_path):
         [sys.executable, "-c", COMMAND, "export", run, *options], capture_output=True, text=True, umask=0o027
     )
     assert done.returncode == 0, done.stderr
-    assert "step 1 " in done.stdout and "MTP module is left out" in done.stdout
-    assert f"{load(out).num_parameters() + 2 * 12:,} parameters" in done.stdout  # with the two biases
+    mtp = sum(tensor.numel() for name, tensor in saved_weights(out).items() if name.startswith("mtp."))
+    assert "step 1 " in done.stdout and mtp
+    assert f"{load(out).num_parameters() + 2 * 12 + mtp:,} parameters" in done.stdout  # with the two biases
     assert fingerprint(run) == before
     assert {path.stat().st_mode & 0o777 for path in out.glob("*.*")} == {0o640}
     saved = oracles.saved_tensors(oracles.checkpoint(run, 1), "output_layer.weight")["output_layer.weight"]
     assert torch.equal(saved_weights(out)["lm_head.weight"], saved.bfloat16())
-    assert config_of(out)["id_balancing"].items() >= {"format": 1, "step": 1, "balancer": "id"}.items()
+    assert config_of(out)["id_balancing"].items() >= {"format": 2, "step": 1, "balancer": "id"}.items()
 
 
 def test_shards_keep_their_limit_and_are_written_one_at_a_time(seed, tmp_path, monkeypatch):
@@ -84,7 +84,7 @@ def test_shards_keep_their_limit_and_are_written_one_at_a_time(seed, tmp_path, m
     assert len(shards) > 8 and index["weight_map"] == {name: file for file in shards for name in shards[file]}
     for tensors in shards.values():
         assert len(tensors) == 1 or sum(tensor.nbytes for tensor in tensors.values()) <= 2**16
-    assert max(ahead) <= 2 * 2 * 32 * 48 * 4  # the keys and values that come with the queries
+    assert max(ahead) <= (2 * 2 * 32 * 48 + 12) * 4  # the keys and values that come with the queries, a bias
     assert_computes(load(out), seed().expected)
 
 
@@ -119,7 +119,7 @@ def test_what_is_not_an_exportable_run(run):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (STOCK, "Only the architectures"),
+        (STOCK, "no equivalent of Megatron's layernorm_zero_centered_gamma=False"),
         (("megatron.activation_func_clamp_value=1",), "activation_func_clamp_value=1"),
         pytest.param(("megatron.linear_attention_freq=3",), "full attention", marks=pytest.mark.matrix),
         *(
@@ -247,7 +247,7 @@ def test_an_existing_folder_is_kept(run):
 
 def test_too_little_disk_space_is_noticed_first(run, monkeypatch):
     usage = shutil.disk_usage(run)._replace(free=10**5)
-    monkeypatch.setattr(export.shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     refused(run, r"needs \d.\d MB, and .* has 0.1 MB free")
 
 

@@ -19,22 +19,22 @@ PACKINGS = {
 }
 
 
-def one_by_one(model):
-    rows = (row.split(lengths) for row, lengths in zip(TOKENS, LENGTHS, strict=True))
+def one_by_one(model, tokens=TOKENS):
+    rows = (row.split(lengths) for row, lengths in zip(tokens, LENGTHS, strict=True))
     return torch.stack([torch.cat([model(sample[None]).logits[0] for sample in row]) for row in rows])
 
 
-def assert_keeps_samples_apart(model):
+def assert_keeps_samples_apart(model, tokens=TOKENS):
     with torch.no_grad():
-        expected = one_by_one(model)
-        assert (model(TOKENS).logits - expected).abs().max() > 0.01
+        expected = one_by_one(model, tokens)
+        assert (model(tokens).logits - expected).abs().max() > 0.01
         for name, arguments in PACKINGS.items():
             torch.testing.assert_close(
-                model(TOKENS, **arguments).logits, expected, atol=1e-4, rtol=0, msg=name
+                model(tokens, **arguments).logits, expected, atol=1e-4, rtol=0, msg=name
             )
-        real = torch.ones_like(TOKENS, dtype=torch.bool)
+        real = torch.ones_like(tokens, dtype=torch.bool)
         real[0, 0] = real[1, -7:] = False
-        padded = model(TOKENS, attention_mask=real.long(), position_ids=POSITIONS).logits
+        padded = model(tokens, attention_mask=real.long(), position_ids=POSITIONS).logits
         torch.testing.assert_close(padded[real], expected[real], atol=1e-4, rtol=0)
 
 
@@ -62,18 +62,18 @@ def test_packed_samples_are_refused_with_a_cache(seed):
 
 
 @torch.no_grad()
-def assert_has_other_heads(out, scratch):
+def assert_has_other_heads(out, scratch, tokens=TOKENS):
     from transformers import AutoModel, AutoModelForSequenceClassification
 
     language_model, options = load(out), {"trust_remote_code": True, "output_loading_info": True}
     backbone, report = AutoModel.from_pretrained(out, **options)
-    hidden = backbone(TOKENS).last_hidden_state
+    hidden = backbone(tokens).last_hidden_state
     assert not report["missing_keys"]
-    assert torch.equal(language_model.lm_head(hidden), language_model(TOKENS).logits)
+    assert torch.equal(language_model.lm_head(hidden), language_model(tokens).logits)
 
     classifier, report = AutoModelForSequenceClassification.from_pretrained(out, num_labels=3, **options)
     assert set(report["missing_keys"]) == {"score.weight"}
-    torch.testing.assert_close(classifier(TOKENS).logits, classifier.score(hidden[:, -1]))
+    torch.testing.assert_close(classifier(tokens).logits, classifier.score(hidden[:, -1]))
     classifier.save_pretrained(scratch)
     again, _ = AutoModelForSequenceClassification.from_pretrained(scratch, dtype=torch.bfloat16, **options)
     assert torch.equal(again.score.weight, classifier.score.weight.bfloat16())

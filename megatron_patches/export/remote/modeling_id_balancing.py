@@ -119,6 +119,8 @@ def _define_classes(config_class: Any, pretrained: Any, backbone: Any, causal_lm
         def __init__(self, config: Any) -> None:
             super().__init__(config)
             self.embed_tokens.padding_idx = None  # the end token pads, and must still learn
+            mtp = range(len(self.layers), len(self.layers) + getattr(config, "num_mtp_layers", 0))
+            self._keys_to_ignore_on_load_unexpected = {r"^mtp\.", *(rf"\.layers\.{index}\." for index in mtp)}
             for index, layer in enumerate(self.layers):
                 if hasattr(self, "adapt"):
                     self.adapt(layer, index)
