@@ -5,6 +5,7 @@ import glob
 from pathlib import Path
 from typing import Any
 
+from megatron_patches.checkpoint import imported
 from megatron_patches.config import Config, load_config
 from megatron_patches.config.reader import START_FLAGS
 from megatron_patches.config.schema import has_default_folder
@@ -47,6 +48,8 @@ def _is_same_run(config: Config, run: Path) -> bool:
     with contextlib.suppress(UserError):
         saved = load_config(run / CONFIG_FILE)
         flags = changed_flags(saved, config)
+        if imported.is_start_of(config.megatron.get("pretrained_checkpoint"), run):
+            flags.discard("pretrained_checkpoint")  # its folder may have moved
         return (
             _our_fixed_settings(saved) == _our_fixed_settings(config)
             and not any(table.entry(name).resume != "free" or name in _DATA_AND_START for name in flags)

@@ -11,7 +11,7 @@ def identity_of(job: Job) -> RunIdentity:
     identity = RunIdentity(job.config, job.args, job.data.fingerprint, job.resolved_flags())
     identity.layout["megatron.train_iters"] = batches.total_steps(vars(job.args))
     identity.settings["tokenizer"] = job.data.tokenizer and job.data.tokenizer["sha256"][:16]
-    identity.settings["started_from"] = start.origin(job.resolved_flags())
+    identity.settings["started_from"] = start.origin(job.resolved_flags(), job.config.run.dir)
     return identity
 
 
