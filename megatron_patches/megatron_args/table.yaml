@@ -186,10 +186,11 @@
 - {role: training, resume: fixed, optimizer: kind, stock: experts, flags: optimizer=adam|sgd|lion|muon}
 - {role: training, resume: fixed, optimizer: rate, flags: lr min_lr decoupled_lr}
 - {role: training, resume: fixed, optimizer: rate, needs: [decoupled_lr], flags: decoupled_min_lr}
-- {role: training, resume: fixed, optimizer: settings, needs: [optimizer!=sgd|lion],
-   flags: adam_beta1 adam_beta2 adam_eps}
+- {role: training, resume: fixed, optimizer: settings, needs: [optimizer!=sgd], flags: adam_beta1 adam_beta2}
+- {role: training, resume: fixed, optimizer: settings, needs: [optimizer!=sgd|lion], flags: adam_eps}
 - {role: training, resume: fixed, optimizer: settings, needs: [optimizer=sgd], flags: sgd_momentum}
-- {role: training, resume: fixed, optimizer: settings, needs: [optimizer=lion, muon_scalar_optimizer=lion],
+# optimizer=lion takes Adam's betas.
+- {role: training, resume: fixed, optimizer: settings, needs: [muon_scalar_optimizer=lion],
    flags: lion_beta1 lion_beta2}
 - {role: training, resume: fixed, optimizer: settings, needs: [&muon optimizer=muon|dist_muon|adaptive_muon],
    flags: muon_momentum muon_scalar_optimizer moe_router_skip_muon}

@@ -111,11 +111,19 @@ values:
   ddp_bucket_size: 1000 overlap_grad_reduce=true
   overlap_param_gather: true overlap_grad_reduce=true use_distributed_optimizer=true
   ddp_param_name_patterns_for_fp32_local_accumulation: "[all]"
+  # Under Muon, the defaults are Qwen's recipe.
+  muon_momentum: 0.5
+  muon_nesterov: false
+  moe_router_skip_muon: false
+  muon_split_qkv_per_head: false
+  muon_coefficient_type: quintic
+  muon_fp32_matmul_prec: medium
 # How to meet a condition under `needs`, where its flag's own entry does not do.
 needs:
   position_embedding_type=yarn: position_embedding_type=yarn mtp_num_layers=null
   position_embedding_type=mrope: position_embedding_type=mrope mtp_num_layers=null mrope_section=[0,1,1]
   lr_decay_style=WSD: lr_decay_style=WSD lr_wsd_decay_iters=100
+  muon_scalar_optimizer=lion: optimizer=muon muon_scalar_optimizer=lion
   mtp_kl_loss_weight!=0: mtp_kl_loss_weight=0.5
   tokenizer_type!=NullTokenizer: tokenizer_type=SentencePieceTokenizer
 # Flags that only mean something on several ranks; tests/training/test_layouts.py tries layouts.
@@ -127,11 +135,11 @@ several_ranks: >
   expert_tensor_parallel_num_weight_shards num_distributed_optimizer_instances
   expert_num_distributed_optimizer_instances gtp_remat_opt_in_modules data_parallel_random_init
 # Fixed flags that change nothing here, in Megatron's own model either. They are aliases, only round
-# differently, or act later, on a GPU or on other data.
+# differently, or act later, on a GPU, on other data, on several ranks or in latent attention.
 no_effect_here: >
   add_position_embedding experimental_attention_variant apply_query_key_layer_scaling moe_enable_routing_replay
   moe_pad_expert_input_to_capacity accumulate_allreduce_grads_in_fp32 min_loss_scale loss_scale_window
   hysteresis disable_bf16_reduced_precision_matmul decrease_batch_size_if_needed mid_level_dataset_surplus
-  allow_ambiguous_pad_tokens dataloader_type data_sharding
+  allow_ambiguous_pad_tokens dataloader_type data_sharding muon_split_mla_qkv muon_tp_mode
 # Free flags under which other initial weights are drawn. A resume replaces those.
 initialisation: use_cpu_initialization micro_batch_size
