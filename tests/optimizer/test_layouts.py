@@ -109,3 +109,13 @@ def test_sharding_changes_no_step_in_bf16_and_every_rank_gets_the_weights(shared
     sharded = train(tmp_path / "sharded", *common, *layout, SHARDED, *OVERLAP, ranks=2, probe=Gathered()).ok()
     for ours, theirs in zip(sharded.results, plain.results, strict=True):
         assert [name for name in theirs if not np.array_equal(ours[name], theirs[name])] == []
+
+
+@matrix
+@pytest.mark.parametrize("layout", [(), (COMPACT,)], ids=["padded", "compact"])
+def test_adaptive_looks_ahead_with_gathered_weights(shared, tmp_path, layout):
+    common = (*COMMON, "balancer=adaptive", f"megatron.pretrained_checkpoint={shared()}", "megatron.lr=1e-2")
+    plain = shared(*common, ranks=2)
+    run = trained(tmp_path, *common, SHARDED, *OVERLAP, SMALL_BUCKETS, *layout, ranks=2)
+    np.testing.assert_allclose(run.bias, load_run(plain).bias, atol=1e-5)
+    assert above(differences(tmp_path, plain, shared()), 1e-3) == {}
