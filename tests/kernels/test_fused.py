@@ -218,7 +218,11 @@ LAYOUTS = {
     "qwen3-next": (1, ["architecture=qwen3-next"]),
     "other RoPE": (1, flags("rotary_interleaved", "layernorm_zero_centered_gamma=false")),
     **{name: (1, [f"balancer={name}"]) for name in ("sign", "quantile", "aux_loss")},
-    "adaptive": (1, ["balancer=adaptive", "balancer.calibration=1"]),  # a pass takes the interpreter seconds
+    # Its further passes are slow in the interpreter.
+    "adaptive": (
+        1,
+        ["balancer=adaptive", "balancer.calibration=1", *flags("global_batch_size=2", "micro_batch_size=2")],
+    ),
 }
 
 
