@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ _BLOCK_BYTES = 1 << 25
 def read_into(target: Tensor, file: Path, archive: Span, offsets: Sequence[int]) -> None:
     """Fill `target` with the part of the chunk that starts at `offsets`."""
     with file.open("rb", buffering=0) as stream:
-        window = Window(stream.fileno(), archive)
+        window: Any = Window(stream.fileno(), archive)
         layout = torch.load(window, map_location="meta", weights_only=True)
         (entry,) = (entry for entry in zipfile.ZipFile(window).infolist() if "/data/" in entry.filename)
         part = layout[tuple(slice(at, at + size) for at, size in zip(offsets, target.shape, strict=True))]

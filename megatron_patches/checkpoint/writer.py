@@ -27,11 +27,11 @@ _COMMON = {"checkpoint_version": 3.0, "iteration": 0, "content_metadata": {"sing
 
 
 class Part(NamedTuple):
-    """`tensor` is `whole[index]`, of the tensor with this key and shape."""
+    """`tensor` is `whole[place]`, of the tensor with this key and shape."""
 
     key: str
     shape: tuple[int, ...]
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     tensor: Tensor
 
 
@@ -66,15 +66,15 @@ def write_release(root: Path, parts: Iterable[Part], run_config: Any) -> Path:
 
 def _chunks(parts: Iterable[Part], entries: dict[str, Any]) -> Iterator[tuple[MetadataIndex, Any]]:
     """Cut the parts along their first axis, and list each chunk in `entries`."""
-    for key, shape, index, tensor in parts:
+    for key, shape, place, tensor in parts:
         empty = dcp.TensorStorageMetadata(TensorProperties(tensor.dtype), torch.Size(shape), [])
         entry, rows = entries.setdefault(key, empty), max(1, CHUNK_BYTES // tensor[0].nbytes)
         entry.properties.dtype = torch.promote_types(entry.properties.dtype, tensor.dtype)
         for row in range(0, len(tensor), rows):
             # A copy, or `torch.save` would write the whole of a view's storage.
             chunk = tensor[row : row + rows].clone(memory_format=torch.contiguous_format)[
-                (None,) * len(index)
+                (None,) * len(place)
             ]
-            offsets = torch.Size((*index, row, *[0] * (tensor.dim() - 1)))
+            offsets = torch.Size((*place, row, *[0] * (tensor.dim() - 1)))
             entry.chunks.append(dcp.ChunkStorageMetadata(offsets, chunk.shape))
             yield MetadataIndex(key, offsets, len(entry.chunks) - 1), chunk

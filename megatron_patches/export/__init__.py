@@ -20,7 +20,7 @@ from megatron_patches.export.tokenizer import SENTENCEPIECE_CODE, find_tokenizer
 from megatron_patches.formats import IMPORTED, RUN
 from megatron_patches.megatron_args.router_flags import has_bias
 from megatron_patches.model.huggingface import Mapping, Piece, options_of, to_hugging_face
-from megatron_patches.model.huggingface.mapping import EMBEDDING
+from megatron_patches.model.huggingface.tensors import EMBEDDING
 from megatron_patches.runs.folder import CHECKPOINTS
 
 FORMAT = 2

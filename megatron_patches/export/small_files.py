@@ -27,7 +27,8 @@ def small_files(
         own = {name: base["config"][name] for name in _TOKEN_IDS if base["config"].get(name) is not None}
         ids, generation = ids | own, base["generation_config"] or generation | own
 
-    config, copied = mapping.config | ids, list(REMOTE.glob("tasks/*.yaml"))
+    config: dict[str, Any] = mapping.config | ids
+    copied = list(REMOTE.glob("tasks/*.yaml"))
     if mapping.is_stock:
         config |= servers.extra_keys(config)
     else:

@@ -15,9 +15,10 @@ from tests.data.conftest import write_jsonl
 from tests.export.support import chat_tokenizer, exported, load, saved_weights
 from tests.export.test_command import config_of
 from tests.export.test_tokenizer import tokenizer_of
-from tests.importer.support import assert_same_tensors, imported
+from tests.importer.support import assert_same_tensors, edit_json, imported, write_weights
 from tests.importer.test_round_trip import QUICK, logits
 from tests.model.families import MODELS
+from tests.support.oracles import checkpoint, saved_tensors
 from tests.support.ranks import on_ranks
 from tests.support.training import CP, EP, PP, TP, routers, train
 from tests.training import nano
@@ -201,8 +202,11 @@ def test_our_own_export_goes_on_with_the_data_that_it_had(shared, tmp_path):
 @pytest.mark.te
 @pytest.mark.parametrize("name", FAMILIES)
 def test_transformer_engines_layers_load_it(model, data, batch, tmp_path, name):
-    made = model(name, mtp=True) if name != "qwen3" else model(name)
-    flags = ("megatron.bf16=false", "megatron.attention_backend=unfused")
+    made = model(name, mtp=name != "qwen3")
+    flags = (
+        "megatron.attention_backend=unfused",
+        "megatron.apply_rope_fusion=false",
+    )  # Triton's is slow here
     train(tmp_path / "run", *STILL, *flags, config=extending(made.base, data, tmp_path), te=True).ok()
     assert_starts_at_its_loss(tmp_path / "run", made.source, batch)
     torch.testing.assert_close(
@@ -222,3 +226,19 @@ def _plan(config, folder):
     from megatron_patches.plan import print_plan
 
     print_plan(load_config(config, [f"run.dir={folder}/run", EP]), gpus=2, gpu_memory=79, flags=False)
+
+
+@pytest.mark.matrix
+def test_a_vocabulary_that_ranks_cannot_share_is_refused_or_padded(model, data, tmp_path):
+    source = shutil.copytree(model("qwen3").source, tmp_path / "hf")
+    edit_json(source / "config.json", vocab_size=305)
+    write_weights(
+        source, {k: v[:305].clone() if len(v) == 320 else v for k, v in saved_weights(source).items()}
+    )
+    config = extending(imported(source, tmp_path / "base"), data, tmp_path)
+    train(tmp_path / "run", TP, config=config, ranks=2).refused("vocab")
+    train(tmp_path / "run", *STILL, TP, "megatron.padded_vocab_size=306", config=config, ranks=2).ok()
+    assert not saved_tensors(checkpoint(tmp_path / "run", 1), "output_layer")["output_layer.weight"][
+        305
+    ].any()
+    assert_same_tensors(exported(tmp_path / "run", tmp_path / "out"), source)

@@ -7,7 +7,6 @@ from megatron_patches.model.huggingface import rope, routing
 from megatron_patches.model.huggingface.keys import Keys
 from megatron_patches.model.huggingface.routing import Routing
 from megatron_patches.model.huggingface.saved import Saved
-from megatron_patches.model.huggingface.tensors import EMBEDDING as EMBEDDING
 from megatron_patches.model.huggingface.tensors import Tensors
 
 #: Before the `model_type` and the class name of a model that needs the code in its folder.
