@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from megatron_patches.integrations.attachment import attach
     from megatron_patches.runs.store import Run, load_run
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = ["Run", "attach", "load_run"]
 
 
