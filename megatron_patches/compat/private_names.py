@@ -23,6 +23,7 @@ USED = {
     f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": ("_compute_gates",),
     f"{_CORE}.tensor_parallel.layers": ("_grad_accum_fusion_available",),
     f"{_CORE}.tensor_parallel.random": ("_set_cuda_rng_state",),
+    f"{_CORE}.utils": ("_nvtx_enabled",),
     f"{_LAYERS}.moe.router:TopKRouter": ("_maintain_float32_expert_bias",),
     "megatron.training.checkpointing": ("_should_delete_previous_checkpoint",),
     "megatron.training.global_vars": ("_GLOBAL_WANDB_WRITER",),
@@ -34,6 +35,9 @@ OVERRIDDEN = {
     "emerging_optimizers.orthogonalized_optimizers:OrthogonalizedOptimizer": ("_init_group", "orthogonalize"),
     f"{_CORE}.datasets.gpt_dataset:GPTDataset": ("_query_document_sample_shuffle_indices",),
     f"{_CORE}.models.gpt:GPTModel": ("_preprocess", "_postprocess", "compute_language_model_loss"),
+    f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer": (
+        *("get_parameter_state_dp_reshardable", "load_parameter_state_from_dp_reshardable"),
+    ),
     f"{_CORE}.ssm.gated_delta_net:GatedDeltaNet": (
         *(
             "_setup_variant_attrs",

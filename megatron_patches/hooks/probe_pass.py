@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+from megatron.core import parallel_state, utils
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_run_config
@@ -99,6 +99,10 @@ class ProbePass:
             for chunk in self.chunks:
                 stack.enter_context(_evaluating(chunk))
             stack.enter_context(replaced(config, "timers", None))
+            # `_RoutersDone` would leave a profile's ranges open, and Megatron raises when it closes the next.
+            stack.enter_context(replaced(utils, "_nvtx_enabled", False))
+            # A pipeline leaves this context to the garbage collector, which may end it in a later step.
+            stack.enter_context(replaced(config, "no_sync_func", None))
             stack.enter_context(torch.no_grad())
             iterators = [zip(calls, self._own, strict=True) for calls in self._calls.values()]
             get_forward_backward_func(schedule_pg_collection=self.schedule["pg_collection"])(

@@ -72,7 +72,8 @@ def test_every_private_name_in_our_source_is_ours_or_listed():
             case ast.ImportFrom(module=name):
                 used |= set(name.split("."))
             case ast.Call(
-                ast.Name("around" | "replace" | "getattr" | "hasattr"), [_, ast.Constant(str(name)), *_]
+                ast.Name("around" | "replace" | "replaced" | "getattr" | "hasattr"),
+                [_, ast.Constant(str(name)), *_],
             ):
                 used.add(name)
     inherited = {name.removeprefix("self.") for name in used if name.startswith("self.")} - defined

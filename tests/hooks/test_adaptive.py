@@ -84,6 +84,30 @@ def test_a_look_changes_nothing_but_the_bias_even_with_dropout(tmp_path):
     assert ours.lm_loss.tolist() == theirs.lm_loss.tolist() and np.array_equal(ours.counts, theirs.counts)
 
 
+class LeftOpen:
+    """Profiles, and keeps the frames of a look, as a cycle of references does until it is collected."""
+
+    def on_train_start(self, context):
+        from megatron.core.utils import configure_nvtx_profiling
+
+        self.ranges, self.frames, self.result = [], [], []
+        torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = self.ranges.append, self.ranges.pop
+        configure_nvtx_profiling(True)
+        routers(context)[0].register_forward_pre_hook(self.hold)
+
+    def hold(self, router, args):
+        self.frames += [sys._getframe()] * (not router.training)
+
+    def on_train_step_end(self, context):
+        reduces = all(group.is_last_microbatch for group in context.model[0].bucket_groups)
+        self.result.append((len(self.ranges), reduces, bool(self.frames)))
+
+
+def test_a_look_leaves_no_range_of_a_profile_open_and_gradient_reduction_on(tmp_path):
+    flags = (*ADAPTIVE, *SHARDED, PP, "megatron.train_iters=1", "megatron.eval_iters=0")
+    assert train(tmp_path, *flags, probe=LeftOpen(), ranks=2).ok().results == [[(0, True, True)]] * 2
+
+
 def test_weights_that_stand_still_show_no_drift_even_with_dropout(tmp_path):
     flags = ("megatron.lr=0", "megatron.min_lr=0", "megatron.hidden_dropout=0.1")
     run = trained(tmp_path, *flags, "balancer={name: adaptive, rate: 0, threshold: 0, calibration: 0}")
