@@ -40,6 +40,12 @@ def kept_bucket_size(checkpoint: Path) -> int | None:
     return saved.bucket_size if saved and saved.is_flat else None
 
 
+def fits_only_stock_experts(checkpoint: Path) -> bool:
+    """Whether the state is flat, and in the order of Megatron's experts. One that does not tell may be."""
+    saved = _read(checkpoint)
+    return saved is None or (saved.is_flat and _experts(saved.stock_parts, saved.args) != "ours")
+
+
 def check_layout_can_load(checkpoint: Path, values: Mapping[str, Any], stock_parts: list[str] | None) -> None:
     """Refuse a layout that cannot load the optimizer's state, and name the settings that can.
 

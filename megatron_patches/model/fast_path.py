@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megatron_patches.checkpoint.resharding import saved_config
 from megatron_patches.config import Config
 from megatron_patches.config.families import STOCK
-from megatron_patches.megatron_args import table
+from megatron_patches.megatron_args import saved_layout, table
 
 PARTS = ("dispatcher", "experts", "loss")
 #: Stands among the stock parts of `architecture: megatron`: the layers around the others are Megatron's.
@@ -44,13 +43,7 @@ def notes(config: Config, values: Mapping[str, Any], continued: Path | None) -> 
 
 
 def _fallbacks(config: Config, values: Mapping[str, Any], continued: Path | None) -> dict[str, str]:
-    if config.architecture == STOCK and continued and _fits_only_stock_experts(continued, values):
+    if config.architecture == STOCK and continued and saved_layout.fits_only_stock_experts(continued):
         kept = dict.fromkeys(("dispatcher", "experts"), "the order of the optimizer's saved state")
         return kept | stock_parts(values)
     return stock_parts(values)
-
-
-def _fits_only_stock_experts(checkpoint: Path, values: Mapping[str, Any]) -> bool:
-    """Flat buffers fit one order of weights. A checkpoint that names no stock parts has only those."""
-    is_flat = values["use_distributed_optimizer"] and not values["dist_ckpt_optim_fully_reshardable"]
-    return bool(is_flat) and "experts" in saved_config(checkpoint).get("model", {}).get("stock_parts", PARTS)

@@ -5,6 +5,7 @@ from argparse import Namespace
 from megatron.training import argument_utils
 from megatron.training.config.instantiate_utils import target_allowlist
 
+from megatron_patches.compat import flat_state
 from megatron_patches.config import Config
 from megatron_patches.config.families import STOCK
 from megatron_patches.megatron_args.flags import Flags
@@ -21,6 +22,8 @@ def model_config(config: Config, args: Namespace, flags: Flags, notes: list[str]
     values = vars(model.transformer) | vars(args)
     model.architecture, model.fused_kernels = config.architecture, config.kernels == "fused"
     model.stock_parts = fast_path.stock_parts_of_job(config, values, continued)
+    if "experts" not in model.stock_parts:
+        flat_state.mark_flat_optimizer_state()
     model.yarn = {name: value for name, value in vars(model.transformer).items() if name.startswith("yarn_")}
     specs_of(config.architecture).configure(model, args)
     notes += fast_path.notes(config, values, continued)

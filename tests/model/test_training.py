@@ -11,7 +11,9 @@ from megatron_patches import load_run
 from megatron_patches.checkpoint import checksums
 from megatron_patches.config import load_config
 from megatron_patches.inspection import inspect_run
+from tests.checkpoint.test_checkpoints import SAME_MODEL
 from tests.cluster.support import ROOT
+from tests.recipes.test_checkpoints import SILENT, stock_losses
 from tests.support import oracles
 from tests.support.ranks import on_ranks
 from tests.support.training import CP, EP, PP, TP, train, trained
@@ -91,7 +93,22 @@ def test_a_stage_without_experts_resumes_exactly(tmp_path):
     assert ours and all(ours[key].equal(theirs[key]) for key in theirs)
 
 
-def test_a_stock_run_with_flat_optimizer_state_goes_on_with_stock_experts(tmp_path):
+def test_stock_megatron_refuses_a_flat_optimizer_state_of_our_experts(tmp_path):
+    """The buffers have the lengths that it expects, with the weights in another order."""
+    (config := tmp_path / "model.yaml").write_text(SAME_MODEL)
+    flags = ("megatron.use_distributed_optimizer=true", "megatron.train_iters=4", "balancer=none")
+    train(tmp_path / "run", *flags, "megatron.exit_interval=2", config=config).ok()
+    stock = (*SILENT, "--moe-router-load-balancing-type=none", "--use-distributed-optimizer")
+    stock += (f"--load={tmp_path / 'run' / 'checkpoints'}", "--override-opt-param-scheduler")
+    assert "the order of stacked experts" in on_ranks(stock_losses, *stock).output
+    assert len(on_ranks(stock_losses, *stock, "--no-load-optim").ok().results[0]) == 2
+    assert trained(tmp_path / "run", *flags, config=config).steps.tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "then", [(), pytest.param(("megatron.dist_ckpt_optim_fully_reshardable=true",), id="now-reshardable")]
+)
+def test_a_stock_run_with_flat_optimizer_state_goes_on_with_stock_experts(tmp_path, then):
     """Its checkpoint is made like that of a release without a fast path for `architecture: megatron`."""
     config, flags = (
         CONFIGS["megatron"],
@@ -105,7 +122,7 @@ def test_a_stock_run_with_flat_optimizer_state_goes_on_with_stock_experts(tmp_pa
     file.write_text(yaml.safe_dump(saved))
     checksums.write(file.parent)
     note = "keeps Megatron's experts, because of the order of the optimizer's saved state"
-    assert note in train(tmp_path / "run", *flags, config=config).ok().output
+    assert note in train(tmp_path / "run", *flags, *then, config=config).ok().output
     np.testing.assert_allclose(load_run(tmp_path / "run").lm_loss, whole.lm_loss, rtol=1e-6)
 
 
