@@ -16,6 +16,7 @@ from megatron_patches.hooks.checkpoints import is_local
 from megatron_patches.megatron_args import router_flags, saved_routing
 from megatron_patches.megatron_args.flags import Flags, is_default, plain
 from megatron_patches.megatron_args.router_flags import BIAS, COEFFICIENT, KIND, PRE_SOFTMAX, SCORES
+from megatron_patches.megatron_args.saved_routing import DTYPE
 
 #: In run.json: the router flags that the script has set.
 _SCRIPTS = "script_router_flags"
@@ -70,6 +71,8 @@ class RouterSetup:
         names += [KIND, COEFFICIENT] * (router_flags.SEQUENCE_LOSS in router_flags.losses(settings))
         names += [BIAS] * (self.has_bias and not self.balancer.biased)
         inherited = [f"{name}={settings[name]}" for name in names if name not in (given or ())]
+        if not (global_vars.get_args().moe_router_dtype or self._saved.get(DTYPE)):
+            inherited.append(f"{DTYPE}=null (fp32 is faster and more exact)")
         if self._is_resolved and self._saved and inherited:
             lines.append(f"The routers go on as they were trained, with {', '.join(inherited)}.")
         if self._saved and (changes := saved_routing.differences(self._saved, vars(global_vars.get_args()))):

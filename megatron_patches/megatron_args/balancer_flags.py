@@ -22,7 +22,7 @@ def for_training(config: Config, user: Flags, flags: Flags) -> Flags:
     settings = router_settings(config.balancer, user, saved)
     starts_trained = bool(saved or user.get("load") or user.get("pretrained_checkpoint"))
     router_flags.refuse_contradictions(config.balancer, user, settings, starts_trained)
-    return settings
+    return settings | saved_routing.kept_precision(saved, user, flags)
 
 
 def prepare_routers(args: Namespace, flags: Flags) -> None:

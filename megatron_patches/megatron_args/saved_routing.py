@@ -32,8 +32,9 @@ from megatron_patches.runs.folder import CHECKPOINTS, FLAG
 UNLISTED, GIVEN = "unlisted_flags", "given_flags"
 #: They belong to a job and not to its model, so a change is said and not undone.
 _OF_THE_JOB = ("moe_z_loss_coeff", "moe_input_jitter_eps", "moe_expert_capacity_factor")
-_DTYPE = "moe_router_dtype"
-_READ = (*INHERITED, *_OF_THE_JOB, _DTYPE, "bf16", "fp16", "moe_router_quantile_balancing_estimation_scope")
+DTYPE = "moe_router_dtype"
+_HALVES = ("bf16", "fp16")
+_READ = (*INHERITED, *_OF_THE_JOB, DTYPE, *_HALVES, "moe_router_quantile_balancing_estimation_scope")
 
 
 def of_checkpoint(checkpoint: Path) -> Flags | None:
@@ -62,6 +63,15 @@ def for_training(folder: Path, user: Flags, flags: Flags) -> Flags:
     return saved or {}
 
 
+def kept_precision(saved: Values, user: Flags, flags: Flags) -> Flags:
+    """No router dtype, if the routers were trained on half-precision logits and this job has those too.
+
+    With fp32 logits some tokens would choose other experts, and the job would not start at its own loss.
+    """
+    is_same_half = any(saved.get(name) and flags.get(name) for name in _HALVES)
+    return {DTYPE: None} if is_same_half and not saved.get(DTYPE) and DTYPE not in user else {}
+
+
 def differences(saved: Values, now: Values) -> list[str]:
     """Each router setting in which a job differs from the checkpoint that it starts from."""
     before, after = dict(_effects(saved)), dict(_effects(now))
@@ -77,7 +87,7 @@ def _effects(values: Values) -> Iterator[tuple[str, Any]]:
     yield from ((name, values.get(name) or None) for name in (*MODEL_FLAGS, *_OF_THE_JOB))
     yield PRE_SOFTMAX, bool(values.get(PRE_SOFTMAX)) and values.get(SCORES) == "softmax"
     yield "moe_router_topk_scaling_factor", values.get("moe_router_topk_scaling_factor") or 1.0
-    yield _DTYPE, values.get(_DTYPE) or next(filter(values.get, ("bf16", "fp16")), "fp32")
+    yield DTYPE, values.get(DTYPE) or next(filter(values.get, _HALVES), "fp32")
     yield BIAS, has_bias(values)
     terms = losses(values)
     yield from ((kind, terms.get(kind, 0.0)) for kind in (SEQUENCE_LOSS, "aux_loss", "global_aux_loss"))
@@ -91,7 +101,8 @@ def _inherited_by_run(info: dict[str, Any], user: Flags) -> Flags:
     dropped = set(info[GIVEN]) - user.keys()
     if dropped & {KIND, COEFFICIENT}:
         dropped |= {KIND, COEFFICIENT}
-    return {name: recorded[name] for name in INHERITED if name in recorded and name not in dropped}
+    names = INHERITED if DTYPE in dropped else (*INHERITED, DTYPE, *_HALVES)
+    return {name: recorded[name] for name in names if name in recorded and name not in dropped}
 
 
 @functools.cache

@@ -75,6 +75,19 @@ def test_train_starts_at_the_checkpoints_own_loss(tmp_path, stock, balancer):
     assert_own_losses(tmp_path, stock[1], moves=balancer != "frozen")
 
 
+def test_bf16_logits_are_kept_also_on_a_resume_unless_the_user_says_otherwise(tmp_path):
+    (source := tmp_path / "stock").mkdir()
+    (source / "model.yaml").write_text(SAME_MODEL)
+    saving = ("--bf16", f"--save={source}", "--save-interval=2")
+    (losses,) = on_ranks(stock_losses, *SILENT, *RECIPE, *saving).ok().results
+    flags = ("megatron.bf16=true", "balancer=frozen", "kernels=megatron")
+    other = go_on(source, tmp_path / "fp32", *flags, "megatron.moe_router_dtype=fp32").ok()
+    assert "moe_router_dtype bf16 -> fp32" in other.output
+    assert "dtype=null" in go_on(source, tmp_path / "run", *flags, "megatron.exit_interval=3").ok().output
+    go_on(source, tmp_path / "run", *flags).ok()
+    assert_own_losses(tmp_path / "run", losses, moves=False)
+
+
 def test_the_callback_starts_at_its_own_loss_with_a_script_that_has_its_flags(tmp_path, stock):
     on_ranks(with_callback, tmp_path, *SILENT, *RECIPE, f"--load={stock[0]}", "--ckpt-step=2").ok()
     assert_own_losses(tmp_path, stock[1])
