@@ -11,8 +11,7 @@ from megatron_patches.config import load_config
 from tests.cluster.support import AWKWARD, SUBMIT, program
 
 _RECORD = """#!/usr/bin/env bash
-printf '%s\\0' "$(basename "$0")" "$@" >>"$CALLS"
-echo >>"$CALLS"
+{ flock 9; printf '%s\\0' "$(basename "$0")" "$@" >&9; echo >&9; } 9>>"$CALLS"
 """
 _STAND_INS = {
     # Runs the job at once, and again for as long as it requeues itself.

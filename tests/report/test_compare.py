@@ -192,7 +192,8 @@ def test_the_report_is_written_when_nobody_reads_the_table(tmp_path):
 
 def test_help_and_compare_import_no_torch(tmp_path):
     run = write_run(tmp_path / "a", ramp(3))
-    calls = [["--help"], *([command.callback.__name__, "--help"] for command in app.registered_commands)]
+    names = (command.name or command.callback.__name__ for command in app.registered_commands)
+    calls = [["--help"], *([name, "--help"] for name in names)]
     calls.append(["compare", str(run), "--plot", "plot.png"])
     script = (
         "import sys, megatron_patches.demo; from megatron_patches.cli import app\n"

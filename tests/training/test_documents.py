@@ -141,10 +141,10 @@ class TokenTape(Tape):
     def note_tokens(self, model, args):
         self.result["tokens", self.step].append(args[0].T.cpu().numpy())
 
-    def note(self, row, router, inputs, output):
+    def note(self, row, router, inputs):
         if self.step is None:
             self.result[None, row].append((as_array(inputs[0]), as_array(router.expert_bias)))
-        super().note(row, router, inputs, output)
+        super().note(row, router, inputs)
 
 
 def real_tokens(tokens_SB, is_mtp, masking):
