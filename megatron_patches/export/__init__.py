@@ -9,7 +9,7 @@ import torch
 from megatron_patches import __version__
 from megatron_patches.atomic_dir import require_free, staged_folder
 from megatron_patches.checkpoint import find, imported, storage, verify
-from megatron_patches.config.families import STOCK
+from megatron_patches.config.families import STOCK, families
 from megatron_patches.data.tokenizer import Tokenizer
 from megatron_patches.errors import UserError, unknown
 from megatron_patches.export import servers
@@ -49,18 +49,23 @@ def export_run(
     is_import = (run / IMPORTED.file).is_file() and not (run / RUN.file).exists()
     info, base = (IMPORTED if is_import else RUN).read(run), imported.base_of(run)
     settings = {"architecture": info["architecture"]} if is_import else info["settings"]
+    not_ours = UserError(
+        f"{run} holds the model of a script of your own. Only the architectures that `idbal train` "
+        "builds can be exported."
+    )
+    if settings["architecture"] not in families() and info.get("given_flags") is None:
+        raise not_ours
     codec = find_tokenizer(run, info.get("tokenizer"), tokenizer, eod_token)
     end = codec.eod_id if codec else settings.get("megatron.null_tokenizer_eod_id")
 
     def export(path: Path) -> list[str]:
         checkpoint, at = Checkpoint(path), None if is_import else find.step_of(path)
         # A script can give the callback any config, and build any model.
-        is_ours = checkpoint.model.keys() & {"stock_parts", "gated_residual"}
-        if not is_ours and not (settings["architecture"] == STOCK and info.get("given_flags") is not None):
-            raise UserError(
-                f"{run} holds the model of a script of your own. Only the architectures that `idbal train` "
-                "builds can be exported."
-            )
+        if settings["architecture"] != STOCK and not checkpoint.model.keys() & {
+            "stock_parts",
+            "gated_residual",
+        }:
+            raise not_ours
         mapping = _mapping(checkpoint, settings, codec, base, stock=not own_code)
         trained_in = options_of(checkpoint.model)["params_dtype"].removeprefix("torch.")
         usual = dtype or (info["dtype"] if is_import else trained_in)
