@@ -80,6 +80,7 @@ def _refuse_impossible_choice(args: Namespace) -> None:
 def _refuse_for_look_ahead(args: Namespace, balancer: str) -> None:
     """Refuse options that hide micro-batches, or the updated weights, from `LookAhead`."""
     names = ["overlap_moe_expert_parallel_comm", "use_megatron_fsdp", "use_torch_fsdp2"]
+    names.append("fine_grained_activation_offloading")  # it plans by the first pass, which is ours
     found = [name for name in names if getattr(args, name, False)]
     if args.overlap_param_gather and args.reuse_grad_buf_for_mxfp8_param_ag:
         found.append("overlap_param_gather with reuse_grad_buf_for_mxfp8_param_ag")
