@@ -41,11 +41,17 @@ def test_each_balancer(seed, tmp_path, architecture, balancer):
     expected = observed(tmp_path / "run", *start, f"balancer={balancer}")
     model = load(exported(tmp_path / "run", tmp_path / "out"))
     assert_computes(model, expected)
-    assert {gate.expert_bias is not None for gate in gates(model)} == {BALANCERS[balancer].biased}
-    if BALANCERS[balancer].biased:  # and the comparison would have noticed a lost bias
-        for gate in gates(model):
-            gate.expert_bias.zero_()
-        assert not torch.equal(run_model(model)[1], expected[1])
+    for gate in gates(model):  # every rule keeps the seed's bias, and the comparison would notice its loss
+        gate.expert_bias.zero_()
+    assert not torch.equal(run_model(model)[1], expected[1])
+
+
+@pytest.mark.parametrize("balancer", ["aux_loss", "none"])
+def test_a_model_without_a_bias_gets_none(tmp_path, balancer):
+    expected = observed(tmp_path / "run", f"architecture={NEW}", f"balancer={balancer}")
+    model = load(exported(tmp_path / "run", tmp_path / "out"))
+    assert_computes(model, expected)
+    assert all(gate.expert_bias is None for gate in gates(model))
 
 
 GROUPS = megatron(moe_router_num_groups=3, moe_router_group_topk=2, moe_router_topk=4)
