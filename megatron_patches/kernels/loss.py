@@ -15,7 +15,7 @@ from megatron_patches.kernels.argmax import argmax
 from megatron_patches.kernels.gradients import add_product, gradient_buffer, hand_to_autograd
 
 MIN_CHUNK, MAX_CHUNK = 1024, 4096
-#: On a CPU, a chunk of a small vocabulary has this many logits, so that it stays in the cache.
+#: On a CPU, a chunk of a small vocabulary has this many logits a thread, so that it stays in the caches.
 CACHED_LOGITS, MIN_CACHED_ROWS = 2**18, 64
 #: A slice of the vocabulary is given at least this share of the softmax, so that its inverse is finite.
 LEAST_SHARE = 1e-9
@@ -133,7 +133,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         for_x, for_weight = (training and needed for needed in ctx.needs_input_grad[:2])
         rows, cached_rows = chunk_rows(len(x_TH)), CACHED_LOGITS // len(weight)
         if x_TH.is_cpu and cached_rows >= MIN_CACHED_ROWS:
-            rows = min(rows, cached_rows)
+            rows = min(rows, cached_rows * torch.get_num_threads())
         scratch, results = x_TH.new_empty(min(rows, len(x_TH)), len(weight)), Rows.like(targets_T)
         ctx.grad_x = torch.empty_like(x_TH, memory_format=torch.contiguous_format) if for_x else None
         ctx.grad_weight = torch.empty_like(weight, dtype=torch.float32) if for_weight else None

@@ -12,7 +12,7 @@ from megatron_patches.kernels.gradients import add_rows, gradient_buffer, hand_t
 from megatron_patches.kernels.routing_triton import TritonRoute
 from megatron_patches.kernels.scores import LOGIT_SCALE, choice_scores, within_best_groups
 
-#: The reference scores this many tokens at a time, which keeps the dense scores in a CPU's cache.
+#: The reference scores this many tokens a thread at a time, which keeps the scores in a CPU's caches.
 ROWS = 128
 
 
@@ -56,7 +56,7 @@ class _Route(torch.autograd.Function):
             return scores.gather(1, experts), experts
 
         weight_HE = weight_EH.float().T.contiguous()
-        parts = x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS)
+        parts = x_TH.float().split(len(x_TH) if x_TH.is_cuda else ROWS * torch.get_num_threads())
         scratch = weight_HE.new_empty(2, len(parts[0]), len(weight_EH))  # new memory would not be cached
         scores_TK, experts_TK = map(torch.cat, zip(*map(choose, parts), strict=True))
         ctx.save_for_backward(x_TH, scores_TK, experts_TK)
