@@ -26,6 +26,14 @@ def pretend(ranks):
         table.entries()["fake_process_group"] = replace(table.entry("fake_process_group"), refuse=None)
 
 
+def share_the_probe(sequences):
+    """Put this rank's first micro-batch into `adaptive`'s probe, as the first ranks' is."""
+    with contextlib.suppress(ImportError):  # earlier releases have none
+        from megatron_patches.hooks import probe_pass
+
+        probe_pass.probe_sequences = lambda batch, seq_length: sequences
+
+
 class Done:
     def wait(self):
         return True

@@ -64,6 +64,7 @@ def timer(request, folder):
         def on_data_init_start(self, context):
             if request["ranks"] > 1:
                 get_run_config().data.dataset.path_to_cache = None  # rank 0 would fill it
+                peers.share_the_probe(get_args().micro_batch_size * get_args().data_parallel_size)
 
         def on_train_step_start(self, context):
             torch.cuda.synchronize()
