@@ -42,8 +42,8 @@ def test_a_run_resumes_under_the_other_adam(tmp_path, name, first_te):
 
     assert ("FusedAdam" in first, "FusedAdam" in second) == (first_te, not first_te)
     # In bf16 a weight moves by a few of its smallest steps.
-    loss, move = (2e-4, 0.15) if "bf16" in name else (1e-5, 1e-2)
-    assert_same_steps(tmp_path / "parts", tmp_path / "whole", loss)
+    loss, move, flips = (2e-4, 0.15, 4) if "bf16" in name else (1e-5, 1e-2, 1)
+    assert_same_steps(tmp_path / "parts", tmp_path / "whole", loss, flips)
     assert_close(last_moves(tmp_path / "parts"), last_moves(tmp_path / "whole"), move)
 
 
