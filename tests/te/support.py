@@ -50,13 +50,13 @@ def first_gradients(folder):
     return {key.replace("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"): saved[key] for key in saved}
 
 
-def assert_same_steps(folder, other, loss=1e-5, flips=1):
+def assert_same_steps(folder, other, loss=1e-5):
     ours, theirs = load_run(folder), load_run(other)
     assert ours.steps.tolist() == theirs.steps.tolist()
     np.testing.assert_allclose(ours.lm_loss, theirs.lm_loss, rtol=loss)
     np.testing.assert_allclose(ours.grad_norm, theirs.grad_norm, rtol=100 * loss)
-    # Rounding may flip a tie: so many assignments in a router's step.
-    assert (np.abs(ours.counts - theirs.counts).sum(-1) <= 2 * flips).all()
+    # Rounding may flip a tie: one assignment in a router's step.
+    assert (np.abs(ours.counts - theirs.counts).sum(-1) <= 2).all()
 
 
 def compare_with_own_layers(folder, *overrides, ranks=1, te_only=(), **options):

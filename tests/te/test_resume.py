@@ -1,6 +1,7 @@
 """A run goes on under the other Adam, Transformer Engine's or torch's, as if it had not stopped."""
 
 import pytest
+import torch
 
 from tests.plan.test_presets import shrunk
 from tests.support import oracles
@@ -25,26 +26,28 @@ RUNS = {
 RARE = ("reshardable", "whole-bf16")
 
 
-def last_moves(folder):
-    """How far the last two steps moved each weight: a wrong step count or a lost moment changes that."""
-    before, after = (oracles.saved_tensors(oracles.checkpoint(folder, step), "weight") for step in (2, 4))
-    return {key: after[key].float() - before[key].float() for key in after if not key.startswith("optimizer")}
+def last_moves(folder, last, together):
+    """How far the steps after the stop moved each weight: a wrong step count or a lost moment shows there."""
+    before, after = (oracles.saved_tensors(oracles.checkpoint(folder, step), "weight") for step in (2, last))
+    moves = {key: after[key].float() - before[key].float() for key in after if not key.startswith("optim")}
+    return {"all": torch.cat([moves[key].flatten() for key in sorted(moves)])} if together else moves
 
 
 @pytest.mark.parametrize("first_te", [True, False], ids=["te-to-torch", "torch-to-te"])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.matrix] * (n in RARE)) for n in RUNS])
 def test_a_run_resumes_under_the_other_adam(tmp_path, name, first_te):
     config, ranks, flags = RUNS[name]
-    flags, options = (*flags, *FOUR_STEPS), {"config": config, "ranks": ranks}
+    # A bf16 weight that rounds the other way is much of its tensor's move, and changes the next step.
+    is_bf16, last = (True, 3) if "bf16" in name else (False, 4)
+    flags, options = (*flags, *FOUR_STEPS, f"megatron.train_iters={last}"), {"config": config, "ranks": ranks}
     train(tmp_path / "whole", *flags, te=first_te, **options).ok()
     first = classes_used(tmp_path / "parts", *flags, "megatron.exit_interval=2", te=first_te, **options)
     second = classes_used(tmp_path / "parts", *flags, te=not first_te, **options)
 
     assert ("FusedAdam" in first, "FusedAdam" in second) == (first_te, not first_te)
-    # In bf16 a weight moves by a few of its smallest steps.
-    loss, move, flips = (2e-4, 0.15, 4) if "bf16" in name else (1e-5, 1e-2, 1)
-    assert_same_steps(tmp_path / "parts", tmp_path / "whole", loss, flips)
-    assert_close(last_moves(tmp_path / "parts"), last_moves(tmp_path / "whole"), move)
+    assert_same_steps(tmp_path / "parts", tmp_path / "whole")
+    moves = (last_moves(tmp_path / run, last, is_bf16) for run in ("parts", "whole"))
+    assert_close(*moves, 0.05 if is_bf16 else 0.01)  # a step count that is one too low gives 0.18
 
 
 def test_a_bf16_preset_resumes_bit_for_bit(tmp_path):
